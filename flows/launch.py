@@ -1,0 +1,107 @@
+"""Start the flow from this process, quietly, on the configured server or an embedded one."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from quantship.errors import Problem, TransientError
+from quantship.flows.export import current_run, export
+from quantship.flows.server import embedded_server
+from quantship.machine import LOOPBACK
+from quantship.results import Working
+from quantship.runner.run import Run
+
+HISTORY_SECONDS = 10
+
+
+def drive_with_prefect(run: Run) -> None:
+    plan, log = run.plan, run.folder / "prefect.log"
+    with ExitStack() as stack:
+        stack.enter_context(_console_logs_in(log))
+        if embedded := not PREFECT_API_URL.value():
+            _bypass_proxies()
+            waiting = Working("prefect", "starting the embedded server")
+            api = stack.enter_context(embedded_server(log, lambda: run.listener(waiting)))
+            stack.enter_context(temporary_settings({PREFECT_API_URL: api}))
+            stack.callback(_flush)
+        _require_server()
+        stack.callback(current_run.reset, current_run.set(run))
+        state = export.with_options(flow_run_name=plan.spec.name)(
+            str(plan.spec.path),
+            list(plan.overrides),
+            str(plan.store.root),
+            [id for id, step in plan.steps.items() if step.forced],
+            return_state=True,
+        )
+        if embedded:
+            _wait_for_history(state.state_details.flow_run_id, run)
+        if not any(result.status == "failed" for result in run.results.values()):
+            state.result()  # raises if the flow failed for a reason of its own
+
+
+def _require_server() -> None:
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            cause = f"the Prefect server does not answer ({type(error).__name__})"
+            remedy = "Start it, unset PREFECT_API_URL for the embedded one, or use `--direct`."
+            raise TransientError(Problem(cause, "PREFECT_API_URL", remedy))
+
+
+def _bypass_proxies() -> None:
+    """Prefect's client would send even loopback requests to HTTP_PROXY."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    if LOOPBACK not in hosts.split(",") and hosts != "*":
+        os.environ["no_proxy"] = ",".join(filter(None, (hosts, LOOPBACK)))
+
+
+def _flush() -> None:
+    """Send what is queued while the server is still there to take it."""
+    EventsWorker.drain_all(timeout=HISTORY_SECONDS)
+    APILogWorker.drain_all(timeout=HISTORY_SECONDS)
+
+
+def _wait_for_history(flow_run: UUID | None, run: Run) -> None:
+    """The server records task runs in the background, and would lose them if stopped now."""
+    _flush()
+    attempted = sum(result.status != "skipped" for result in run.results.values())
+    this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run] if flow_run else []))
+    deadline = time.monotonic() + HISTORY_SECONDS
+    with get_client(sync_client=True) as client:
+        while time.monotonic() < deadline:
+            tasks = client.read_task_runs(flow_run_filter=this_run)
+            if sum(bool(task.state and task.state.is_final()) for task in tasks) >= attempted:
+                return
+            time.sleep(0.1)
+
+
+@contextmanager
+def _console_logs_in(log: Path) -> Iterator[None]:
+    """What Prefect would print goes to a file instead."""
+    file = logging.FileHandler(log, encoding="utf-8")
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+
+    def divert(record: logging.LogRecord) -> bool:
+        with suppress(ValueError):
+            file.handle(record)
+        return False
+
+    loggers = [logging.root, *map(logging.getLogger, list(logging.root.manager.loggerDict))]
+    consoles = {h for lg in loggers for h in lg.handlers if isinstance(h, PrefectConsoleHandler)}
+    for console in consoles:
+        console.addFilter(divert)
+    try:
+        yield
+    finally:
+        for console in consoles:
+            console.removeFilter(divert)
+        file.close()

@@ -1,0 +1,63 @@
+"""Prefect's embedded server, for a run with no server configured.
+
+We start it ourselves, with the flags that Prefect would use. Prefect's own would get Ctrl-C before
+the flow could record its state, write on the terminal, and outlive a killed run.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+from filelock import FileLock
+from prefect.settings import get_current_settings
+
+from quantship.errors import Problem, TransientError
+from quantship.machine import LOOPBACK, free_port
+from quantship.processes import guarded
+
+STARTUP_SECONDS = 300
+_EMBEDDED = {
+    "PREFECT_UI_ENABLED": "0",
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT__SERVER_FINAL": "1",
+}
+
+
+@contextmanager
+def embedded_server(log: Path, waiting: Callable[[], None]) -> Iterator[str]:
+    """Gives the API's address. Its history goes to Prefect's usual database."""
+    port, settings = free_port(), get_current_settings()
+    command = [sys.executable, "-P", "-m", "uvicorn", "--host", LOOPBACK, "--port", str(port)]
+    command += ["--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]
+    variables = os.environ | settings.to_environment_variables(exclude_unset=True) | _EMBEDDED
+    api = f"http://{LOOPBACK}:{port}/api"
+    settings.home.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        output = stack.enter_context(log.open("ab"))
+        # Two servers that migrate one new database at once both fail.
+        with FileLock(settings.home / "quantship-startup.lock"):
+            server = stack.enter_context(
+                guarded(command, env=variables, stdout=output, stderr=output)
+            )
+            _wait_until_up(api, server, log, waiting)
+        yield api
+
+
+def _wait_until_up(
+    api: str, server: subprocess.Popen[bytes], log: Path, waiting: Callable[[], None]
+) -> None:
+    deadline = time.monotonic() + STARTUP_SECONDS
+    with httpx.Client(trust_env=False) as client:
+        while server.poll() is None and time.monotonic() < deadline:
+            waiting()
+            with suppress(httpx.HTTPError):
+                if client.get(f"{api}/health").is_success:
+                    return
+            time.sleep(0.1)
+    remedy = "That log says why. `--direct` runs without Prefect."
+    raise TransientError(Problem("Prefect's embedded server did not start", str(log), remedy))

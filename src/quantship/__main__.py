@@ -1,0 +1,3 @@
+from quantship.cli import app
+
+app(prog_name="quantship")

@@ -1,0 +1,55 @@
+"""`quantship.plan` and `quantship.run`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantship.machine import default_store, turn_telemetry_off
+from quantship.planner.plan import Plan, make_plan
+from quantship.planner.preview import Preview, preview
+from quantship.results import Listener, RunResult
+from quantship.runner.run import Run, drive_directly
+
+PathLike = str | os.PathLike[str]
+
+
+def plan(
+    spec: PathLike, *, overrides: Sequence[str] = (), store: PathLike | None = None
+) -> Preview:
+    """Check a spec without reading a weight, and say what a run would do.
+
+    `overrides` are `KEY=VALUE` strings, as for `--set`. Raises `RefusedError`, whose `problems`
+    hold everything that is wrong.
+    """
+    return preview(prepare(spec, overrides, store))
+
+
+def run(
+    spec: PathLike,
+    *,
+    overrides: Sequence[str] = (),
+    store: PathLike | None = None,
+    force: Sequence[str] = (),
+    direct: bool = False,
+) -> RunResult:
+    """Run a spec as a Prefect flow or, if `direct`, without Prefect.
+
+    Raises `RefusedError` as `plan` does. A failed step shows in the result's `status`.
+    """
+    return carry_out(prepare(spec, overrides, store, force), direct, lambda event: None)
+
+
+def prepare(
+    spec: PathLike, overrides: Sequence[str], store: PathLike | None, force: Sequence[str] = ()
+) -> Plan:
+    turn_telemetry_off()
+    root = Path(store or default_store()).expanduser().absolute()
+    return make_plan(Path(spec).expanduser(), root, overrides, force)
+
+
+def carry_out(plan: Plan, direct: bool, listener: Listener) -> RunResult:
+    if direct:
+        return Run(plan, listener).carry_out(drive_directly)
+    from quantship.flows.launch import drive_with_prefect
+
+    return Run(plan, listener).carry_out(drive_with_prefect)

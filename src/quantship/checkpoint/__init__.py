@@ -1,0 +1,1 @@
+"""Checkpoints on disk: describing, reading and writing them."""

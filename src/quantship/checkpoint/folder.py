@@ -1,0 +1,111 @@
+"""Which files of a model folder are its weights, and which travel beside them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from quantship.checkpoint.headers import StoredTensor, read_header
+from quantship.errors import Problem, refusal, refuse_any
+from quantship.files import read_json
+from quantship.text import listed
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MANIFEST = "manifest.json"
+TEMPLATE_FOLDER = "additional_chat_templates"
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
+_OTHER_RUNTIMES = (".onnx", ".onnx_data", ".ot", ".tflite", ".index.json")
+# These describe the input, and would mislead a loader if they were left beside the output.
+_NOT_CARRIED = (
+    CONFIG,
+    MANIFEST,
+    "adapter_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A model's files. For a hub model, `path` holds only those fetched so far."""
+
+    path: Path
+    names: frozenset[str]
+    open: Callable[[str], IO[bytes]]
+    label: str
+
+    def place(self, name: str) -> str:
+        return f"{self.label}/{name}"
+
+
+def local_folder(path: Path) -> Folder:
+    def open_file(name: str) -> IO[bytes]:
+        try:
+            return (path / name).open("rb")
+        except OSError as error:
+            cause = f"cannot be read: {error.strerror}"
+            raise refusal(cause, path / name, "Check the file and its permissions.") from None
+
+    files = [*path.glob("*"), *path.glob(f"{TEMPLATE_FOLDER}/*")]
+    names = frozenset(file.relative_to(path).as_posix() for file in files if not file.is_dir())
+    return Folder(path, names, open_file, str(path))
+
+
+def side_files(folder: Folder) -> list[str]:
+    """Tokenizer, template, processor, remote code and the like: all that is copied unchanged."""
+    return sorted(
+        name
+        for name in folder.names
+        if PurePosixPath(name).parent.name in ("", TEMPLATE_FOLDER)
+        and not name.startswith(".")
+        and not name.endswith(_WEIGHT_SUFFIXES + _OTHER_RUNTIMES)
+        and name not in _NOT_CARRIED
+    )
+
+
+def weight_files(folder: Folder) -> list[str]:
+    if WEIGHTS in folder.names:  # wins over an index, as it does in transformers
+        return [WEIGHTS]
+    if INDEX in folder.names:
+        shards = sorted(set(_weight_map(folder, INDEX).values()))
+        remedy = f"{INDEX} lists it. Copy or download the model again."
+        missing = [shard for shard in shards if shard not in folder.names]
+        refuse_any(Problem("this shard is missing", folder.place(s), remedy) for s in missing)
+        return shards
+    raise refusal(
+        f"there is no {WEIGHTS} or {INDEX} here",
+        folder.label,
+        "Point `model` at a folder written by `save_pretrained`.",
+    )
+
+
+def used_files(folder: Folder) -> list[str]:
+    """Every file that a step may read."""
+    settings = [name for name in (INDEX, *_NOT_CARRIED) if name in folder.names]
+    return sorted({*weight_files(folder), *side_files(folder), *settings} - {MANIFEST})
+
+
+def locate_tensors(folder: Folder) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    files = weight_files(folder)
+    remedy = "The folder mixes files from two saves. Copy or download the model again."
+    for file in files:
+        with folder.open(file) as stream:
+            found = read_header(stream, file, folder.place(file))
+        if twice := sorted(found.keys() & tensors.keys()):
+            cause = f"{listed(twice)} also stored in {tensors[twice[0]].file}"
+            raise refusal(cause, folder.place(file), remedy)
+        tensors |= found
+    if files != [WEIGHTS] and (absent := _weight_map(folder, INDEX).keys() - tensors.keys()):
+        raise refusal(f"no shard holds {listed(sorted(absent))}", folder.place(INDEX), remedy)
+    return tensors
+
+
+def _weight_map(folder: Folder, index: str) -> dict[str, str]:
+    entries = read_json(folder.path / index).get("weight_map")
+    if not isinstance(entries, dict) or not all(isinstance(v, str) for v in entries.values()):
+        raise refusal("it has no `weight_map`", folder.place(index), "Fetch the file again.")
+    return entries

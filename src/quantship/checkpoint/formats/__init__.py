@@ -1,0 +1,89 @@
+"""Quantized storage formats. To add one, write its file and list it here."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from quantship.checkpoint.formats.gptq import GPTQ
+from quantship.checkpoint.headers import FLOATS, TensorInfo
+from quantship.checkpoint.packed import Candidate, Format, Packing, WritableFormat
+from quantship.errors import RefusedError, refusal
+from quantship.text import listed
+
+FORMATS: dict[str, Format] = {format.name: format for format in (GPTQ,)}
+WRITABLE = {name: format for name, format in FORMATS.items() if isinstance(format, WritableFormat)}
+
+# bitsandbytes hangs its tensors below the weight, as in `q_proj.weight.absmax`.
+_MODULE_AND_PART = re.compile(r"(.*?)\.(weight\..+|[^.]+)$")
+_PACKED_PART = re.compile(
+    r"qweight|qzeros|g_idx|codebooks|weight[._].*(packed|scale|absmax).*|.*_(blocks|scales)"
+)
+
+
+def recognize(
+    tensors: Mapping[str, TensorInfo],
+    declared: Mapping[str, Any],
+    peek: Callable[[str], bytes],
+    place: str,
+) -> tuple[dict[str, Packing], tuple[str, ...]]:
+    """The packed modules, judged by their tensors, and where the config disagrees with them."""
+    modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if match := _MODULE_AND_PART.match(name):
+            modules[match[1]][match[2]] = tensor
+
+    packed: dict[str, Packing] = {}
+    seen: dict[object, Packing] = {}  # layers repeat, and a peek at a hub model costs a request
+    for module, parts in modules.items():
+        if not _looks_packed(parts):
+            continue
+        kind = (re.sub(r"\d+\.", "", module), frozenset(parts.items()))
+        if kind not in seen:
+            candidate = Candidate(parts, declared, partial(_peek_part, peek, module))
+            try:
+                seen[kind] = _identify(candidate)
+            except RefusedError as error:
+                problems = (p.within(f"{place}: {module}") for p in error.problems)
+                raise RefusedError(*problems) from None
+        packed[module] = seen[kind]
+    return packed, tuple(dict.fromkeys(_disagreements(packed, declared)))
+
+
+def _peek_part(peek: Callable[[str], bytes], module: str, part: str) -> bytes:
+    return peek(f"{module}.{part}")
+
+
+def _looks_packed(parts: Mapping[str, TensorInfo]) -> bool:
+    narrow = "weight" in parts and parts["weight"].dtype not in FLOATS
+    return narrow or any(map(_PACKED_PART.fullmatch, parts))
+
+
+def _identify(candidate: Candidate) -> Packing:
+    for format in FORMATS.values():
+        packing = format.recognize(candidate)
+        # A part that the format does not account for could change what the others mean.
+        if packing and candidate.parts.keys() - {"bias"} == set(packing.parts):
+            return packing
+    stored = listed((f"{p} {t.dtype}{list(t.shape)}" for p, t in candidate.parts.items()), most=8)
+    raise refusal(
+        f"these tensors are no storage format that quantship knows, or one is missing: {stored}",
+        remedy=f"Start from a 16-bit model, or from a whole one in: {', '.join(FORMATS)}.",
+    )
+
+
+def _disagreements(packed: Mapping[str, Packing], declared: Mapping[str, Any]) -> Iterator[str]:
+    method = declared.get("quant_method")
+    if declared and not packed:
+        yield f"the config declares {method or 'a'} quantization, but no tensor is quantized"
+    for packing in packed.values():
+        if not declared:
+            yield f"the tensors are {packing.format}, but the config declares no quantization"
+        elif method and str(method).lower() not in FORMATS[packing.format].methods:
+            yield f"the config says {method}, but the tensors are {packing.format}"
+        scheme = packing.scheme
+        if (bits := declared.get("bits", scheme.bits)) != scheme.bits:
+            yield f"the config says {bits} bits, but the tensors hold {scheme.bits}"
+        if (size := declared.get("group_size", scheme.group_size)) != scheme.group_size:
+            yield f"the config says groups of {size}, but the tensors hold {scheme.group_size}"

@@ -1,0 +1,123 @@
+"""GPTQ, as AutoGPTQ and GPTQModel store it.
+
+qweight  int32  inputs * bits / 32 x outputs
+qzeros   int32  groups x outputs * bits / 32; version 1 stores each zero point minus one
+scales   float  groups x outputs
+g_idx    int32  the group of each input
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
+from quantship.checkpoint.headers import TensorInfo
+from quantship.checkpoint.packed import (
+    Candidate,
+    Note,
+    PackedWeight,
+    Packing,
+    Parts,
+    Scheme,
+    WritableFormat,
+    infer_group_size,
+)
+from quantship.errors import refusal
+from quantship.lazy import torch
+
+_PARTS = ("qweight", "qzeros", "scales", "g_idx")
+
+
+def recognize(candidate: Candidate) -> Packing | None:
+    parts, declared = candidate.parts, candidate.declared
+    if not candidate.has_matrices(qweight="int32", qzeros="int32", scales="float"):
+        return None
+    (words, outputs), (groups, zero_words) = parts["qweight"].shape, parts["qzeros"].shape
+    bits = zero_words * 32 // outputs
+    if parts["scales"].shape != (groups, outputs) or bits not in (2, 3, 4, 8):
+        return None
+    inputs = parts["g_idx"].count if "g_idx" in parts else words * 32 // bits
+    group_size = infer_group_size(inputs, groups, declared.get("group_size"))
+    if words != words_for(inputs, bits) or group_size is None:
+        return None
+    label = declared.get("checkpoint_format") or declared.get("format") or "gptq"
+    if label not in ("gptq", "gptq_v2"):
+        return None
+    scheme = Scheme(bits, group_size, symmetric=bool(declared.get("sym", True)))
+    return Packing("gptq", (outputs, inputs), scheme, tuple(p for p in _PARTS if p in parts), label)
+
+
+def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
+    (_, inputs), scheme = packing.shape, packing.scheme
+    codes = unpack_bits(parts["qweight"].T, scheme.bits, inputs)
+    zeros = _zero_points(parts["qzeros"], packing, note).T
+    weight = PackedWeight(codes, parts["scales"].T.float(), zeros, scheme)
+    if "g_idx" not in parts or torch.equal(parts["g_idx"].long(), weight.group_of_each_column()):
+        return weight
+    column_groups = parts["g_idx"].long()
+    if column_groups.min() < 0 or column_groups.max() >= zeros.shape[1]:
+        cause = f"g_idx names groups outside 0 to {zeros.shape[1] - 1}"
+        raise refusal(cause, remedy="The file is damaged. Copy or download it again.")
+    note("g_idx reorders the columns (desc_act), which vLLM 0.35 ignores when serving these files")
+    return PackedWeight(codes, weight.scales, zeros, scheme, column_groups)
+
+
+def _zero_points(qzeros: torch.Tensor, packing: Packing, note: Note) -> torch.Tensor:
+    bits = packing.scheme.bits
+    stored = unpack_bits(qzeros, bits, packing.shape[0])
+    middle = 1 << (bits - 1)
+    # A symmetric grid has one possible zero point, so there the data shows the version.
+    for version, value in (("gptq", middle - 1), ("gptq_v2", middle)):
+        if bool((stored == value).all()):
+            if version != packing.variant:
+                note(f"the config says {packing.variant}, but the zero points are {version}'s")
+            return torch.full_like(stored, middle)
+    if packing.scheme.symmetric:
+        note("the config says symmetric, but the zero points vary; the stored ones were used")
+    return stored if packing.variant == "gptq_v2" else (stored + 1) & ((1 << bits) - 1)
+
+
+def pack(weight: PackedWeight) -> Parts:
+    bits = weight.scheme.bits
+    return {
+        "qweight": pack_bits(weight.codes, bits).T,
+        "qzeros": pack_bits((weight.zeros.T - 1) & ((1 << bits) - 1), bits),
+        "scales": weight.scales.T.half(),
+        "g_idx": weight.group_of_each_column().int(),
+    }
+
+
+def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
+    groups = scheme.groups(inputs)
+    return {
+        "qweight": TensorInfo("int32", (words_for(inputs, scheme.bits), outputs)),
+        "qzeros": TensorInfo("int32", (groups, words_for(outputs, scheme.bits))),
+        "scales": TensorInfo("float16", (groups, outputs)),
+        "g_idx": TensorInfo("int32", (inputs,)),
+    }
+
+
+def declare(scheme: Scheme, packed: Sequence[str], dense: Sequence[str]) -> dict[str, Any]:
+    return {
+        "quant_method": "gptq",
+        "checkpoint_format": "gptq",
+        "bits": scheme.bits,
+        "group_size": scheme.group_size,
+        "sym": scheme.symmetric,
+        "desc_act": False,
+    }
+
+
+GPTQ = WritableFormat(
+    name="gptq",
+    methods=("gptq",),
+    recognize=recognize,
+    dequantize=lambda parts, packing, note: unpack(parts, packing, note).dequantize(),
+    bits=(4, 8),
+    unpack=unpack,
+    pack=pack,
+    layout=layout,
+    declare=declare,
+    output_axis=1,
+)

@@ -1,0 +1,106 @@
+"""Tensor names, shapes and positions, from the start of a safetensors file."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from typing import IO
+
+from quantship.errors import RefusedError, refusal
+from quantship.files import refuse_lfs_pointer
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+# torch's name for each dtype -> the file's name for it, and its size in bytes.
+DTYPES = {
+    "bool": ("BOOL", 1),
+    "uint8": ("U8", 1),
+    "int8": ("I8", 1),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "int16": ("I16", 2),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "int32": ("I32", 4),
+    "float32": ("F32", 4),
+    "int64": ("I64", 8),
+    "float64": ("F64", 8),
+}
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+_TORCH_NAMES = {code: name for name, (code, _) in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.count * DTYPES[self.dtype][1]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor's bytes are."""
+
+    info: TensorInfo
+    file: str
+    offset: int
+
+
+def damaged(place: object, cause: str) -> RefusedError:
+    return refusal(cause, place, "Copy or download the file again, or let its writer finish.")
+
+
+def read_header(stream: IO[bytes], file: str, place: object) -> dict[str, StoredTensor]:
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    start = stream.read(32)
+    refuse_lfs_pointer(start, place)
+    length = int.from_bytes(start[:8], "little")
+    if size > 8 and (length > MAX_HEADER_BYTES or start[8:9] != b"{"):
+        raise damaged(place, "this is not a safetensors file")
+    if size <= 8 or size < 8 + length:
+        raise damaged(place, f"the file is truncated: it ends after {size} bytes, in its header")
+    stream.seek(8)
+    try:
+        entries = json.loads(stream.read(length))
+        entries.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in entries.items():
+            if entry["dtype"] not in _TORCH_NAMES:
+                raise refusal(
+                    f"{name} is stored as {entry['dtype']}, which quantship cannot read",
+                    place,
+                    "Start from the model's 16-bit release.",
+                )
+            info = TensorInfo(_TORCH_NAMES[entry["dtype"]], tuple(entry["shape"]))
+            begin, end = entry["data_offsets"]
+            numbers = (begin, end, *info.shape)
+            if any(type(n) is not int or n < 0 for n in numbers) or end - begin != info.size:
+                raise damaged(place, f"the header gives {name} a size that does not fit its shape")
+            tensors[name] = StoredTensor(info, file, 8 + length + begin)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise damaged(place, "the safetensors header is damaged") from None
+    needed = max((tensor.offset + tensor.info.size for tensor in tensors.values()), default=0)
+    if size < needed:
+        raise damaged(place, f"the file is truncated: it has {size:,} of {needed:,} bytes")
+    return tensors
+
+
+def encode_header(tensors: dict[str, TensorInfo]) -> bytes:
+    """The start of a file that holds these tensors, in this order."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, info in tensors.items():
+        span = [offset, offset + info.size]
+        entries[name] = {"dtype": DTYPES[info.dtype][0], "shape": info.shape, "data_offsets": span}
+        offset += info.size
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

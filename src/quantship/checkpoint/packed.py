@@ -1,0 +1,122 @@
+"""The one packed-weight type, and what each storage format must provide to convert it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quantship.checkpoint.headers import TensorInfo
+from quantship.lazy import torch
+
+PER_CHANNEL = -1  # the group size that means one group for each output row
+
+Parts = Mapping[str, "torch.Tensor"]  # one module's tensors, by the last part of their names
+Note = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The grid that weights are rounded to."""
+
+    bits: int
+    group_size: int
+    symmetric: bool
+
+    def groups(self, columns: int) -> int:
+        return 1 if self.group_size == PER_CHANNEL else -(-columns // self.group_size)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one linear layer is stored."""
+
+    format: str
+    shape: tuple[int, ...]  # of the dense weight: outputs, inputs
+    scheme: Scheme
+    parts: tuple[str, ...]
+    variant: str = ""  # the format's own dialect, where it has several
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """weight = (codes - zeros) * scales, with one zero and scale for each group of columns."""
+
+    codes: torch.Tensor  # uint8, outputs x inputs
+    scales: torch.Tensor  # float32, outputs x groups
+    zeros: torch.Tensor  # uint8, outputs x groups
+    scheme: Scheme
+    column_groups: torch.Tensor | None = None  # set only when groups are not runs of columns
+
+    def group_of_each_column(self) -> torch.Tensor:
+        if self.column_groups is not None:
+            return self.column_groups
+        columns, size = self.codes.shape[1], self.scheme.group_size
+        order = torch.arange(columns, device=self.codes.device)
+        return order // (columns if size == PER_CHANNEL else size)
+
+    def dequantize(self) -> torch.Tensor:
+        weight = self.codes.float()
+        groups = self.scales.shape[1]
+        size = weight.shape[1] if self.scheme.group_size == PER_CHANNEL else self.scheme.group_size
+        if self.column_groups is None and groups * size == weight.shape[1]:
+            grouped = weight.unflatten(1, (groups, size))
+            grouped.sub_(self.zeros[..., None].float()).mul_(self.scales[..., None])
+            return weight
+        index = self.group_of_each_column()
+        return weight.sub_(self.zeros[:, index]).mul_(self.scales[:, index])
+
+    def rows(self, start: int, stop: int) -> PackedWeight:
+        codes, scales, zeros = (t[start:stop] for t in (self.codes, self.scales, self.zeros))
+        return PackedWeight(codes, scales, zeros, self.scheme, self.column_groups)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One module's tensors, shown to each format in turn."""
+
+    parts: Mapping[str, TensorInfo]
+    declared: Mapping[str, Any]  # the checkpoint's own account of its quantization
+    peek: Callable[[str], bytes]  # the bytes of a small part, for shapes that are stored as data
+
+    def has_matrices(self, **dtypes: str) -> bool:
+        """Whether each named part is a matrix whose dtype's name contains the given word."""
+        return all(
+            (part := self.parts.get(name))
+            and len(part.shape) == 2
+            and part.count
+            and d in part.dtype
+            for name, d in dtypes.items()
+        )
+
+
+@dataclass(frozen=True)
+class Format:
+    """A way to store quantized weights that we can read."""
+
+    name: str
+    methods: tuple[str, ...]  # the values of `quant_method` that announce it
+    recognize: Callable[[Candidate], Packing | None]
+    dequantize: Callable[[Parts, Packing, Note], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class WritableFormat(Format):
+    """One that we can also write, and cut into tensor-parallel shards."""
+
+    bits: tuple[int, ...]
+    unpack: Callable[[Parts, Packing, Note], PackedWeight]
+    pack: Callable[[PackedWeight], Parts]
+    layout: Callable[[int, int, Scheme], Mapping[str, TensorInfo]]  # outputs, inputs -> parts
+    # The scheme, the packed modules and the linears left dense -> quantization_config.
+    declare: Callable[[Scheme, Sequence[str], Sequence[str]], Mapping[str, Any]]
+    output_axis: int  # of each matrix part; the other axis runs along the inputs
+
+
+def infer_group_size(inputs: int, groups: int, declared: object) -> int | None:
+    """The declared group size if the shapes bear it out, or else the one that they imply."""
+    if isinstance(declared, int) and declared > 0 and -(-inputs // declared) == groups:
+        return declared
+    if groups == 1:
+        return PER_CHANNEL
+    return inputs // groups if inputs % groups == 0 else None

@@ -1,0 +1,66 @@
+"""Reading a checkpoint one tensor at a time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from quantship.checkpoint.description import ModelInfo, as_dense, describe
+from quantship.checkpoint.folder import local_folder, locate_tensors
+from quantship.checkpoint.formats import FORMATS
+from quantship.checkpoint.headers import StoredTensor, damaged
+from quantship.errors import RefusedError
+
+
+@dataclass(frozen=True)
+class DenseModel:
+    """A model's plain weights, however they come about: read, dequantized or merged."""
+
+    info: ModelInfo
+    load: Callable[[str], torch.Tensor]  # a fresh tensor, in whatever type keeps its precision
+
+
+def read_tensor(folder: Path, stored: StoredTensor) -> torch.Tensor:
+    """Read, not mapped: the pages of a mapped file would count against our memory until the end."""
+    octets = torch.empty(stored.info.size, dtype=torch.uint8)
+    with (folder / stored.file).open("rb") as stream:
+        stream.seek(stored.offset)
+        if stream.readinto(octets.numpy().data) != stored.info.size:
+            raise damaged(folder / stored.file, "the file shrank while it was being read")
+    return octets.view(getattr(torch, stored.info.dtype)).reshape(stored.info.shape)
+
+
+class Checkpoint:
+    """A model folder. `notes` gathers whatever the data shows that the config did not."""
+
+    def __init__(self, path: Path) -> None:
+        folder = local_folder(path)
+        self.path = path
+        self._stored = locate_tensors(folder)
+        self.info = describe(folder, self._stored)
+        self.notes = list(self.info.warnings)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def read(self, name: str) -> torch.Tensor:
+        """A tensor just as it is stored."""
+        return read_tensor(self.path, self._stored[name])
+
+    def parts(self, module: str) -> Mapping[str, torch.Tensor]:
+        return {part: self.read(f"{module}.{part}") for part in self.info.packed[module].parts}
+
+    def dense(self) -> DenseModel:
+        return DenseModel(as_dense(self.info, self.info.dtype), self._load_dense)
+
+    def _load_dense(self, name: str) -> torch.Tensor:
+        module = name.removesuffix(".weight")
+        if not (packing := self.info.packed.get(module)):
+            return self.read(name)
+        try:
+            return FORMATS[packing.format].dequantize(self.parts(module), packing, self.note)
+        except RefusedError as error:
+            problems = (problem.within(f"{self.path}: {module}") for problem in error.problems)
+            raise RefusedError(*problems) from None

@@ -1,0 +1,1 @@
+"""Calibration and evaluation text: reading rows, and turning them into tokens."""

@@ -1,0 +1,82 @@
+"""What can go wrong, in the three kinds that decide retries and the exit status."""
+
+import errno
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+MEMORY_REMEDY = "Lower `max_length`, or stop other work on this machine."
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # as torch words it
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A cause, the place where it was found, and what to do about it."""
+
+    message: str
+    place: str = ""
+    remedy: str = ""
+    code: str = ""
+
+    def within(self, outer: str) -> "Problem":
+        return replace(self, place=f"{outer}: {self.place}" if self.place else outer)
+
+    def __str__(self) -> str:
+        cause = f"{self.place}: {self.message}" if self.place else self.message
+        return f"{cause}\n  {self.remedy}" if self.remedy else cause
+
+
+class QuantshipError(Exception):
+    """An expected failure. Any other exception is a bug in quantship."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class RefusedError(QuantshipError):
+    """The spec or an input is wrong, so trying again cannot help."""
+
+
+class FailedError(QuantshipError):
+    """A step or its gate failed in a way that would repeat. Carries what was measured."""
+
+    def __init__(self, *problems: Problem, metrics: Mapping[str, Any] | None = None) -> None:
+        super().__init__(*problems)
+        self.metrics = dict(metrics or {})
+
+
+class TransientError(QuantshipError):
+    """The network, the machine or a deadline got in the way. Another attempt may pass."""
+
+
+def refusal(message: str, place: object = "", remedy: str = "") -> RefusedError:
+    return RefusedError(Problem(message, str(place), remedy))
+
+
+def refuse_any(problems: Iterable[Problem]) -> None:
+    """Raise all the problems at once, if there are any."""
+    if found := tuple(dict.fromkeys(problems)):
+        raise RefusedError(*found)
+
+
+def expected(error: BaseException) -> QuantshipError | None:
+    """The same failure in our terms, or None if it can only be a bug."""
+    if isinstance(error, QuantshipError):
+        return error
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return TransientError(Problem("memory ran out", remedy=MEMORY_REMEDY))
+    if not isinstance(error, OSError) or error.errno is None:
+        return None
+    cause, place = str(error.strerror), str(error.filename or "")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return FailedError(Problem(cause, place, "Free some disk space, or use another `--store`."))
+    if isinstance(
+        error, FileNotFoundError | PermissionError | NotADirectoryError | IsADirectoryError
+    ):
+        return refusal(cause, place, "Check the path and its permissions.")
+    return TransientError(Problem(cause, place, "Check the disk and the network."))

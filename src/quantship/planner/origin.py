@@ -1,0 +1,83 @@
+"""The model that a spec starts from."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantship.checkpoint.description import ModelInfo, describe
+from quantship.checkpoint.folder import local_folder, used_files
+from quantship.errors import RefusedError, TransientError, refusal
+from quantship.spec.graph import MODEL
+from quantship.spec.loading import Spec
+from quantship.store.digests import digest_of
+
+if TYPE_CHECKING:
+    from quantship.checkpoint.hub import HubModel
+
+HUB_PAUSES = (1, 3)
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str  # the folder, or repo@commit
+    path: Path
+    info: ModelInfo
+    files: Mapping[str, Path]  # empty on the hub, where the commit stands for the contents
+    hub: HubModel | None = None
+
+    def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
+        """None if that of any file is."""
+        if self.hub:
+            return digest_of(self.name)
+        digests = {name: digest_file(path) for name, path in self.files.items()}
+        return digest_of(digests) if all(digests.values()) else None
+
+
+def find_origin(spec: Spec) -> Origin:
+    name, place = (spec.model, spec.model_place) if spec.model else _named_by_a_step(spec)
+    try:
+        return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
+    except RefusedError as error:
+        problems = [problem.within(place) for problem in error.problems]
+        if not spec.model:
+            remedy = "The adapter names this base. If it is somewhere else, set `model`."
+            problems = [replace(problem, remedy=remedy) for problem in problems]
+        raise RefusedError(*problems) from None
+
+
+def _named_by_a_step(spec: Spec) -> tuple[str, str]:
+    for step in spec.steps:
+        find = step.step.find_model
+        if step.node.source == MODEL and find and (name := find(step.options)):
+            beside = spec.path.parent / name
+            return str(beside) if beside.is_dir() else name, step.place
+    remedy = "Add `model:` with a folder or a hub name."
+    raise refusal("`model` is missing, and no adapter names a base", spec.model_place, remedy)
+
+
+def _local(path: Path) -> Origin:
+    if not path.is_dir():
+        raise refusal("there is no such folder", path)
+    # Resolved, so that a link such as `latest` can move while we run.
+    folder = local_folder(path.resolve())
+    info = describe(folder)
+    return Origin(str(path), folder.path, info, {n: folder.path / n for n in used_files(folder)})
+
+
+def _from_hub(name: str) -> Origin:
+    from quantship.checkpoint import hub  # costs as much as the rest of a local plan
+
+    def attempt() -> Origin:
+        model = hub.resolve(name)
+        return Origin(str(model), model.snapshot, describe(hub.remote_folder(model)), {}, model)
+
+    for pause in HUB_PAUSES:
+        try:
+            return attempt()
+        except TransientError:
+            time.sleep(pause)
+    return attempt()

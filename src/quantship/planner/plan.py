@@ -1,0 +1,82 @@
+"""Carry a description of the model through every step's `check`."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantship.checkpoint.description import ModelInfo
+from quantship.errors import Problem, RefusedError, refuse_any
+from quantship.planner.origin import Origin, find_origin
+from quantship.spec.graph import MODEL
+from quantship.spec.loading import Spec, StepSpec, ancestry, load_spec
+from quantship.steps.contract import Forecast
+from quantship.store.entries import Store
+from quantship.text import suggestion
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    spec: StepSpec
+    forecast: Forecast
+    ancestors: tuple[str, ...]  # all that must pass first, in running order
+    makers: tuple[str, ...]  # those of them that its checkpoint was made by
+    forced: bool
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def cited(self) -> tuple[str, ...]:
+        """The ancestors whose keys are part of its own. A publish records them all."""
+        step = self.spec.step
+        if not step.reads_ancestors:
+            return ()
+        return self.ancestors if step.kind == "publish" else self.makers
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: Spec
+    origin: Origin
+    steps: Mapping[str, PlannedStep]  # in running order
+    store: Store
+    overrides: tuple[str, ...]
+
+    @property
+    def warnings(self) -> list[str]:
+        of_steps = (f"{s.id}: {w}" for s in self.steps.values() for w in s.forecast.warnings)
+        return [*(f"model: {warning}" for warning in self.origin.info.warnings), *of_steps]
+
+
+def make_plan(
+    path: Path, store: Path, overrides: Sequence[str] = (), force: Collection[str] = ()
+) -> Plan:
+    spec = load_spec(path, overrides)
+    ids = [step.id for step in spec.steps]
+    unknown = [name for name in force if name not in ids]
+    refuse_any(Problem(f"`{n}` is not a step", "--force", suggestion(n, ids)) for n in unknown)
+    Store(store).check()
+    origin = find_origin(spec)
+
+    models: dict[str, ModelInfo] = {MODEL: origin.info}
+    makers: dict[str, tuple[str, ...]] = {MODEL: ()}
+    before = ancestry(spec.steps)
+    steps, problems = {}, []
+    for step in spec.steps:
+        source, transforms = step.node.source, step.step.kind == "transform"
+        makers[step.id] = (*makers[source], step.id) if transforms else makers[source]
+        if source not in models:
+            continue  # its input cannot be described, and we have already said why
+        try:
+            forecast = step.step.check(step.options, models[source], spec.target)
+        except RefusedError as error:
+            problems += [problem.within(f"{step.place}: {step.id}") for problem in error.problems]
+            if not transforms:
+                models[step.id] = models[source]
+            continue
+        models[step.id] = forecast.model
+        ancestors = tuple(name for name in ids if name in before[step.id])
+        steps[step.id] = PlannedStep(step, forecast, ancestors, makers[source], step.id in force)
+    refuse_any(problems)
+    return Plan(spec, origin, steps, Store(store), tuple(overrides))

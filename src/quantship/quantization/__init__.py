@@ -1,0 +1,1 @@
+"""Choosing quantized weights: the grid, the solver, and the walk through the blocks."""

@@ -1,0 +1,61 @@
+"""H = X'X over a layer's calibration inputs, and its one Cholesky factor."""
+
+from dataclasses import dataclass
+
+import torch
+
+from quantship.errors import FailedError, Problem
+
+# Shares of the mean diagonal that are added to it, tried in this order.
+ATTEMPTS = (
+    (0.01, torch.float32),
+    (0.03, torch.float32),
+    (0.1, torch.float32),
+    (0.1, torch.float64),
+)
+STRIPS = 6
+
+
+def add_gram(upper: torch.Tensor, inputs: torch.Tensor) -> None:
+    """Add X'X to the upper triangle only, in strips, for little over half of the work."""
+    width = max(96, -(-len(upper) // STRIPS))
+    for start in range(0, len(upper), width):
+        strip = inputs[:, start : start + width]
+        upper[start : start + width, start:].addmm_(strip.T, inputs[:, start:])
+
+
+def mirrored(upper: torch.Tensor) -> torch.Tensor:
+    return upper.triu_().add_(upper.triu(1).T)
+
+
+@dataclass(frozen=True)
+class Factored:
+    """A damped Hessian with its columns in solving order, the most used input first."""
+
+    order: torch.Tensor
+    matrix: torch.Tensor
+    upper: torch.Tensor  # matrix = upper @ upper.T
+    recovery: str  # what it took, if the first attempt failed
+
+    def solve(self, right: torch.Tensor) -> torch.Tensor:
+        """H^-1 right, both in the layer's own column order."""
+        half = torch.linalg.solve_triangular(self.upper, right[self.order], upper=True)
+        solved: torch.Tensor = torch.linalg.solve_triangular(self.upper.T, half, upper=False)
+        return solved[self.order.argsort()]
+
+
+def factor(hessian: torch.Tensor, layer: str) -> Factored:
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    # The lower factor of the reversed matrix, reversed again, is the upper factor that GPTQ needs.
+    backwards = order.flip(0)
+    matrix = hessian[backwards[:, None], backwards]
+    diagonal = matrix.diagonal().clone()
+    typical = diagonal.mean().item() or 1.0  # 0 if no calibration token reached the layer
+    for attempt, (damping, dtype) in enumerate(ATTEMPTS):
+        matrix.diagonal().copy_(diagonal + damping * typical)
+        lower, failed = torch.linalg.cholesky_ex(matrix.to(dtype))
+        if not failed:
+            recovery = f"damping raised to {damping} in {dtype}" if attempt else ""
+            return Factored(order, matrix.flip(0, 1), lower.float().flip(0, 1), recovery)
+    remedy = "Check that the model answers sensibly before it is quantized."
+    raise FailedError(Problem("its Hessian cannot be factored, even in float64", layer, remedy))

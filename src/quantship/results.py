@@ -1,0 +1,77 @@
+"""What happens during a run, and what is left of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from quantship.errors import Problem
+
+Status = Literal["done", "cached", "failed", "skipped"]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    status: Status
+    summary: str = ""
+    checkpoint: Path | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    problems: Sequence[Problem] = ()
+    refused: bool = False  # it failed on an input, not on a gate
+    attempts: int = 0
+    seconds: float = 0.0
+    log: Path | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        paths = {"checkpoint": self.checkpoint, "log": self.log}
+        return asdict(self) | {name: path and str(path) for name, path in paths.items()}
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What `quantship.run` returns."""
+
+    name: str
+    report: Path
+    steps: Mapping[str, StepResult]
+    seconds: float
+
+    @property
+    def status(self) -> Literal["passed", "failed"]:
+        passed = all(step.status in ("done", "cached") for step in self.steps.values())
+        return "passed" if passed else "failed"
+
+    def to_json(self) -> dict[str, Any]:
+        steps = {id: step.to_json() for id, step in self.steps.items()}
+        return {
+            "status": self.status,
+            "name": self.name,
+            "report": str(self.report),
+            "steps": steps,
+        }
+
+
+@dataclass(frozen=True)
+class Working:
+    step: str
+    activity: str
+    done: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True)
+class Retrying:
+    step: str
+    cause: str
+    pause: float
+
+
+@dataclass(frozen=True)
+class Finished:
+    step: str
+    result: StepResult
+
+
+Event = Working | Retrying | Finished
+Listener = Callable[[Event], None]

@@ -1,0 +1,1 @@
+"""Serving a checkpoint with real vLLM, and questioning it."""

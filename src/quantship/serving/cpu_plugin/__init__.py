@@ -1,0 +1,38 @@
+"""A vLLM plugin that lets the CUDA wheel of vLLM serve on a CPU.
+
+That wheel has no CPU extension, so we supply its few compiled operations in plain PyTorch. Config
+checks, model code, weight loaders, sharding, scheduler and API all stay vLLM's own.
+
+This package is copied beside vLLM and runs there. It cannot import the rest of quantship.
+"""
+
+import os
+from pathlib import Path
+
+VLLM_VERSION = "0.35.0"  # the operations are private to vLLM, and so tied to one release
+MARKER_VARIABLE = "QUANTSHIP_CPU_KERNELS"  # names a file that we create if we are used
+
+
+def register() -> None:
+    import vllm
+
+    marker = os.environ.get(MARKER_VARIABLE)
+    # vLLM's own CPU build is versioned 0.35.0+cpu, and keeps its own kernels.
+    if not marker or vllm.__version__ != VLLM_VERSION:
+        return
+
+    import torch
+    from vllm import _cpu_ops
+    from vllm.model_executor.kernels import linear as kernels
+    from vllm.platforms import CpuArchEnum, PlatformEnum
+    from vllm.platforms.cpu import CpuPlatform
+
+    from . import attention, linear, scheduling
+
+    # On x86 vLLM expects triton-cpu. Any other architecture gets the runner that needs no Triton.
+    CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
+    torch.ops._C.init_cpu_memory_env = lambda _: None
+    for operation in (*scheduling.OPERATIONS, *attention.OPERATIONS):
+        setattr(_cpu_ops, operation.__name__, operation)
+    kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [linear.ReferenceKernel]
+    Path(marker).touch()

@@ -1,0 +1,101 @@
+"""The whole smoke test: serve, ask, stop the server, and compare with our own reading."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.families import block_count, family_of, linear_shape
+from quantship.checkpoint.reader import Checkpoint
+from quantship.data.tokens import load_tokenizer
+from quantship.errors import Problem
+from quantship.fidelity.compare import token_log_probabilities
+from quantship.machine import gpu_count
+from quantship.progress import Progress, tracked
+from quantship.serving import verdicts
+from quantship.serving.probes import Reply, ask, end_of_turn, make_probes
+from quantship.serving.server import Launch, serve
+from quantship.streaming.model import StreamedModel
+from quantship.streaming.workspace import Workspace, choose_device
+
+
+@dataclass(frozen=True)
+class Examination:
+    command: Sequence[str]
+    arguments: Sequence[str]
+    ranks: int
+    track_weights: bool
+    asks: Sequence[tuple[str, str | None]]  # a question, and what its answer must contain
+    max_tokens: int
+    stop: bool
+    no_loops: bool
+    max_logprob_gap: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    metrics: Mapping[str, Any]
+    problems: Sequence[Problem]
+
+
+def examine(
+    checkpoint: Checkpoint, examination: Examination, scratch: Path, progress: Progress
+) -> Findings:
+    tokenizer = load_tokenizer(checkpoint.path)
+    chat = bool(tokenizer.chat_template)
+    context = checkpoint.info.config.get("max_position_embeddings") or 2048
+    probes = make_probes(tokenizer, examination.asks, examination.max_tokens, context)
+    length = max(len(probe.ids) + probe.max_tokens for probe in probes)
+    launch = Launch(
+        command=examination.command,
+        checkpoint=checkpoint.path,
+        ranks=examination.ranks,
+        max_length=length,
+        cpu_cache_bytes=None if gpu_count() else _cache_bytes(checkpoint.info, length),
+        track_weights=examination.track_weights,
+        extra_arguments=examination.arguments,
+    )
+    with serve(launch, scratch, progress) as server:
+        replies = [ask(server, probe, chat) for probe in tracked(probes, "asking vLLM", progress)]
+        progress("stopping vLLM")
+
+    metrics: dict[str, Any] = {
+        "vllm": server.version,
+        "cpu_reference_kernels": server.reference_kernels,
+        "replies": [_transcript(reply) for reply in replies],
+    }
+    if problems := list(verdicts.non_finite(replies)):
+        return Findings(metrics, problems)
+
+    # Only now, so that vLLM had the GPU to itself.
+    model = StreamedModel(checkpoint.dense(), Workspace(choose_device("auto"), scratch))
+    readings = token_log_probabilities(model, [r.probe.ids + r.ids for r in replies], progress)
+    gaps = [verdicts.gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
+    metrics |= {"logprob_gap": max(map(fmean, gaps)), "largest_logprob_gap": max(map(max, gaps))}
+    for reply, reply_gaps in zip(replies, gaps, strict=True):
+        problems += verdicts.disagreement(reply, fmean(reply_gaps), examination.max_logprob_gap)
+    if examination.no_loops:
+        problems += verdicts.loops(replies)
+    if examination.stop and chat:  # a model without a template has no turns to end
+        problems += verdicts.missed_stops(replies, end_of_turn(tokenizer))
+    return Findings(metrics, [*problems, *verdicts.wrong_answers(replies)])
+
+
+def _cache_bytes(model: ModelInfo, length: int) -> int:
+    """Room for keys and values in float32, twice over, which covers vLLM's rounding to blocks."""
+    family = family_of(model)
+    width = linear_shape(model, f"{family.blocks}.0.{family.sublayers[0].output_path}")[1]
+    return 2 * 2 * 4 * block_count(model) * width * (length + 256)
+
+
+def _transcript(reply: Reply) -> dict[str, Any]:
+    probe = reply.probe
+    return {
+        "probe": probe.name,
+        "ask": probe.text.partition("\n")[0] if probe.name == "long" else probe.text,
+        "prompt_tokens": len(probe.ids),
+        "reply": reply.text,
+        "stopped": reply.stopped,
+    }

@@ -1,0 +1,27 @@
+"""Which tensor-parallel size this machine can serve."""
+
+from collections.abc import Sequence
+
+import psutil
+
+from quantship.checkpoint.description import ModelInfo, as_dense
+from quantship.sharding.rules import shard_problems
+
+CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
+
+
+def cpu_memory(model: ModelInfo, ranks: int) -> int:
+    """The CPU kernels hold float32 weights beside the packed ones."""
+    return as_dense(model, "float32").size + model.size + (ranks + 1) * CPU_BYTES_PER_RANK
+
+
+def size_to_serve(model: ModelInfo, targets: Sequence[int], gpus: int) -> int:
+    """The largest target that the machine allows, or else the largest smaller size that works."""
+
+    def allowed(ranks: int) -> bool:
+        if gpus:
+            return ranks <= gpus
+        return cpu_memory(model, ranks) <= 0.75 * psutil.virtual_memory().total
+
+    smaller = [n for n in range(2, min(targets)) if allowed(n) and not shard_problems(model, n)]
+    return max([*filter(allowed, targets), *smaller], default=1)

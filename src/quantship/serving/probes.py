@@ -1,0 +1,119 @@
+"""What we ask a served model, and how its replies are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from quantship.data.tokens import Tokenizer
+from quantship.errors import FailedError, Problem
+from quantship.serving.server import Server
+
+SHORT_PROMPT = "Hi"
+LONG_PROMPT = """\
+Read these notes, then say in one sentence what they are about.
+
+A lighthouse marks a coast, a reef or the mouth of a harbour. The earliest ones burned wood or \
+coal in an open basket, and much of their light was lost to the sky. Oil lamps and polished \
+mirrors did better, but the real advance was a lens built from rings of glass, which gathered \
+nearly all of the light into one level beam. Such a lens could weigh several tonnes, so it was \
+floated in a bath of mercury and turned by clockwork that had to be wound every few hours.
+
+Each station shows its own pattern of flashes, so that a ship can tell one from the next. A chart \
+might describe a light as three white flashes every 20 seconds, 41 metres above the water, and \
+visible for 18 nautical miles. In fog the beam is of little use, and stations sounded bells, guns \
+or horns instead. Red and green panes divide some lights into sectors: a crew that sees white is \
+in the channel, and one that sees a colour knows which way to steer.
+
+Keepers trimmed wicks, cleaned glass, painted railings and wrote the weather in a log. Supplies \
+came by boat when the sea allowed it, which in winter might be once in six weeks. Electric lamps, \
+solar panels and radio links ended that way of life during the twentieth century. Satellites now \
+give a position to within a few metres, yet most lights still shine, because they need no \
+receiver and keep working when a ship's own equipment has failed."""
+LONG_REPLY_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    text: str
+    ids: tuple[int, ...]  # by our own reading of the tokenizer and template
+    max_tokens: int
+    expect: str | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    probe: Probe
+    text: str
+    ids: tuple[int, ...]
+    stopped: bool
+    log_probabilities: tuple[float, ...]  # of every token but the first, prompt and reply alike
+
+
+def make_probes(
+    tokenizer: Tokenizer, asks: Sequence[tuple[str, str | None]], max_tokens: int, context: int
+) -> list[Probe]:
+    """The user's questions, between a short and a long one that fit the model's context."""
+
+    def probe(name: str, text: str, max_tokens: int, expect: str | None = None) -> Probe:
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        else:
+            ids = tokenizer.encode(text)
+        return Probe(name, text, tuple(ids), min(max_tokens, context - len(ids)), expect)
+
+    long = probe("long", LONG_PROMPT, LONG_REPLY_TOKENS)
+    while long.max_tokens < min(LONG_REPLY_TOKENS, context // 4) and long.text:
+        long = probe("long", long.text[: len(long.text) * 3 // 4], LONG_REPLY_TOKENS)
+    own = [probe(f"prompt {n}", ask, max_tokens, expect) for n, (ask, expect) in enumerate(asks, 1)]
+    probes = [probe("short", SHORT_PROMPT, max_tokens), *own, long]
+    if crowded := next((p for p in probes if p.max_tokens < 1), None):
+        cause = f"its {len(crowded.ids)} tokens fill the model's context of {context}"
+        raise FailedError(Problem(cause, crowded.name, "Shorten the prompt."))
+    return probes
+
+
+def ask(server: Server, probe: Probe, chat: bool) -> Reply:
+    body = {
+        "max_tokens": probe.max_tokens,
+        "temperature": 0,
+        "prompt_logprobs": 0,
+        "return_token_ids": True,
+    }
+    if chat:
+        body |= {"logprobs": True}
+        messages = [{"role": "user", "content": probe.text}]
+        answer = server.post("/v1/chat/completions", {**body, "messages": messages})
+        choice = answer["choices"][0]
+        text, prompt = choice["message"]["content"] or "", answer["prompt_logprobs"]
+        generated = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    else:
+        answer = server.post("/v1/completions", {**body, "prompt": probe.text, "logprobs": 0})
+        choice = answer["choices"][0]
+        text, prompt = choice["text"], choice["prompt_logprobs"]
+        generated = choice["logprobs"]["token_logprobs"]
+    ids = tuple(choice.get("token_ids") or ())  # old servers do not return them
+    scores = (*_prompt_scores(probe, prompt), *generated[: len(ids)])
+    return Reply(probe, text, ids, choice["finish_reason"] == "stop", scores)
+
+
+def _prompt_scores(probe: Probe, entries: Sequence[Any]) -> list[float]:
+    try:
+        pairs = zip(probe.ids[1:], entries[1:], strict=True)
+        return [entry[str(token)]["logprob"] for token, entry in pairs]
+    except (KeyError, ValueError):
+        cause = "vLLM turned the prompt into other tokens than transformers does"
+        remedy = "Check the tokenizer files and the chat template, and any `args` that change them."
+        raise FailedError(Problem(cause, probe.name, remedy)) from None
+
+
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
+    """The special token that the template puts after an assistant's words."""
+    if not tokenizer.chat_template:
+        return None
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Goodbye"}]
+    ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Goodbye")[2]
+    ids = tokenizer.encode(ending, add_special_tokens=False)
+    added = tokenizer.added_tokens_decoder
+    return next((token for token in ids if token in added and added[token].content.strip()), None)

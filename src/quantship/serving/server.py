@@ -1,0 +1,156 @@
+"""One `vllm serve` process on loopback, from its start to its certain end."""
+
+import json
+import os
+import re
+import secrets
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from quantship.errors import FailedError, Problem, QuantshipError, TransientError
+from quantship.machine import LOOPBACK, NO_TELEMETRY, free_port
+from quantship.processes import end_tree
+from quantship.progress import Progress
+from quantship.serving import cpu_plugin
+
+STARTUP_SECONDS = 1800
+REQUEST_SECONDS = 1800
+_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+|\berror: .+")
+_PASSING_CAUSES = re.compile(r"already in use|out of memory|Free memory on device", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: Sequence[str]  # everything before the model's path
+    checkpoint: Path
+    ranks: int
+    max_length: int
+    cpu_cache_bytes: int | None  # None on a GPU
+    track_weights: bool
+    extra_arguments: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Server:
+    client: httpx.Client
+    model: str
+    version: str
+    reference_kernels: bool
+    log: Path
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        try:
+            response = self.client.post(path, json={"model": self.model, **body})
+        except httpx.HTTPError as error:
+            raise _failure(f"vLLM stopped answering ({type(error).__name__})", self.log) from error
+        if response.is_error:
+            cause = f"vLLM answered {response.status_code} ({response.text[:200]})"
+            raise _failure(cause, self.log)
+        return response.json()
+
+
+@contextmanager
+def serve(launch: Launch, scratch: Path, progress: Progress) -> Iterator[Server]:
+    """The server's output is added to our own when it ends."""
+    port, marker, log = free_port(), scratch / "cpu-kernels-used", scratch / "vllm.log"
+    model = f"smoke-{secrets.token_hex(4)}"  # so that no other server on the port can answer
+    command = [*launch.command, str(launch.checkpoint), *_arguments(launch, model, port)]
+    print("$", shlex.join(command), flush=True)
+    progress(f"starting vLLM at tensor parallel {launch.ranks}")
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command, env=_variables(launch, scratch, marker), stdout=output, stderr=output
+        )
+    try:
+        address = f"http://{LOOPBACK}:{port}"
+        with httpx.Client(base_url=address, timeout=REQUEST_SECONDS, trust_env=False) as client:
+            version = _wait_until_up(client, process, log)
+            yield Server(client, model, version, marker.exists(), log)
+    finally:
+        end_tree(process)
+        print(log.read_text(errors="replace"), flush=True)
+
+
+def _arguments(launch: Launch, model: str, port: int) -> list[str]:
+    options: dict[str, object] = {
+        "--tensor-parallel-size": launch.ranks,
+        "--max-model-len": launch.max_length,
+        "--max-num-seqs": 4,
+    }
+    if launch.track_weights:  # without it, a quantized model with a tensor missing still starts
+        options["--model-loader-extra-config"] = json.dumps({"enable_weights_track": True})
+    flags = []
+    if launch.cpu_cache_bytes:
+        options["--kv-cache-memory-bytes"] = launch.cpu_cache_bytes
+        options["--compilation-config"] = json.dumps({"custom_ops": ["none"]})
+        flags.append("--enforce-eager")
+    flags += [str(word) for option in options.items() for word in option]
+    address = ["--served-model-name", model, "--host", LOOPBACK, "--port", str(port)]
+    return [*flags, *launch.extra_arguments, *address]
+
+
+def _variables(launch: Launch, scratch: Path, marker: Path) -> dict[str, str]:
+    loopback = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    variables = {**os.environ, **NO_TELEMETRY, **loopback}
+    # Bytecode halves vLLM's start-up. Our import path and API key mean nothing to this server.
+    for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "VLLM_API_KEY"):
+        variables.pop(name, None)
+    if (home := Path(launch.command[0]).parent).is_absolute():  # vLLM runs tools such as ninja
+        variables["PATH"] = os.pathsep.join([str(home), variables.get("PATH", os.defpath)])
+    if not launch.cpu_cache_bytes:
+        return variables
+    return variables | {
+        "PYTHONPATH": str(_install_plugin(scratch)),
+        cpu_plugin.MARKER_VARIABLE: str(marker),
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "TORCHDYNAMO_DISABLE": "1",
+        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2 // launch.ranks)),
+    }
+
+
+def _install_plugin(scratch: Path) -> Path:
+    """A folder for PYTHONPATH, so that a user's own vLLM gets the plugin without being changed."""
+    root, name = scratch / "plugin", "quantship_vllm_cpu"
+    shutil.copytree(Path(cpu_plugin.__file__).parent, root / name, dirs_exist_ok=True)
+    metadata = root / f"{name}-1.dist-info"
+    metadata.mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[vllm.general_plugins]\n{name} = {name}:register\n"
+    )
+    return root
+
+
+def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes], log: Path) -> str:
+    """vLLM's version, once it answers."""
+    deadline = time.monotonic() + STARTUP_SECONDS
+    while process.poll() is None:
+        with suppress(httpx.HTTPError, ValueError, KeyError):
+            return str(client.get("/version", timeout=5).json()["version"])
+        if time.monotonic() > deadline:
+            remedy = "Read the step's log. With `docker run`, add `--network host`."
+            raise TransientError(Problem(f"vLLM did not start in {STARTUP_SECONDS}s", "", remedy))
+        time.sleep(0.2)
+    if process.returncode < 0:
+        cause = f"vLLM was killed by signal {-process.returncode} while starting"
+        raise TransientError(Problem(cause, "", "If memory ran out, lower `tensor_parallel`."))
+    raise _failure(f"vLLM exited with status {process.returncode} before it served", log)
+
+
+def _failure(event: str, log: Path) -> QuantshipError:
+    """Of the errors in vLLM's log, the first is the cause and the rest are its echoes."""
+    lines = [line for line in log.read_text(errors="replace").splitlines() if "WARNING" not in line]
+    cause = next((found[0][:400] for line in lines if (found := _ERROR_LINE.search(line))), "")
+    problem = Problem(f"{event}: {cause}" if cause else event, "", "vLLM's output is in the log.")
+    return TransientError(problem) if _PASSING_CAUSES.search(cause) else FailedError(problem)

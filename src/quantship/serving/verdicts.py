@@ -1,0 +1,59 @@
+"""Whether a served model's replies show it to be sound."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from quantship.errors import Problem
+from quantship.serving.probes import Reply
+
+LOOP_TOKENS, LONGEST_LOOP = 40, 8
+VLLM_MINUS_INFINITY = -9999.0  # what vLLM puts in JSON, which has no infinity
+_BROKEN = "The checkpoint serves, but is broken. Check `evaluate`'s figures and the dtype."
+
+
+def non_finite(replies: Sequence[Reply]) -> Iterator[Problem]:
+    for reply in replies:
+        scores = reply.log_probabilities
+        if any(s is None or not math.isfinite(s) or s <= VLLM_MINUS_INFINITY for s in scores):
+            remedy = "Activations probably overflow float16. Export with `dtype: bfloat16`."
+            yield Problem("log-probabilities are not finite", reply.probe.name, remedy)
+
+
+def loops(replies: Sequence[Reply]) -> Iterator[Problem]:
+    for reply in replies:
+        tail: Sequence[object] = (reply.ids or reply.text)[-LOOP_TOKENS:]
+        periods = range(1, LONGEST_LOOP + 1)
+        if len(tail) == LOOP_TOKENS and any(tail[p:] == tail[:-p] for p in periods):
+            yield Problem(f"the reply is a loop: {reply.text[-60:]!r}", reply.probe.name, _BROKEN)
+
+
+def missed_stops(replies: Sequence[Reply], end_of_turn: int | None) -> Iterator[Problem]:
+    if any(end_of_turn in reply.ids[:-1] for reply in replies):
+        cause = f"the model ended its turn with token {end_of_turn}, and vLLM went on generating"
+        remedy = f"Add {end_of_turn} to `eos_token_id` in the base's generation_config.json."
+        yield Problem(cause, "", remedy)
+    elif not any(reply.stopped for reply in replies):
+        remedy = "Train with the end token in the labels. For long answers, raise `max_tokens`."
+        yield Problem("no reply came to a stop before the token limit", "", remedy)
+
+
+def wrong_answers(replies: Sequence[Reply]) -> Iterator[Problem]:
+    for reply in replies:
+        probe = reply.probe
+        if probe.expect and probe.expect.casefold() not in reply.text.casefold():
+            cause = f"the reply to {probe.text!r} lacks {probe.expect!r}: {reply.text[:200]!r}"
+            remedy = "Check that the fine-tune gives this answer, and calibrate on chats like it."
+            yield Problem(cause, probe.name, remedy)
+
+
+def gaps(reply: Reply, own_reading: Sequence[float]) -> list[float]:
+    return [abs(a - b) for a, b in zip(reply.log_probabilities, own_reading, strict=True)]
+
+
+def disagreement(reply: Reply, gap: float, limit: float) -> Iterator[Problem]:
+    if not gap <= limit:
+        yield Problem(
+            f"vLLM's log-probabilities differ from ours by {gap:.3f} a token, over {limit}",
+            reply.probe.name,
+            "vLLM reads these files differently. Check its version, and the quantization config.",
+        )

@@ -1,0 +1,1 @@
+"""Whether a checkpoint splits across tensor-parallel ranks."""

@@ -1,0 +1,1 @@
+"""A YAML spec: read, overridden, validated and ordered."""

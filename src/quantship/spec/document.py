@@ -1,0 +1,141 @@
+"""YAML as plain data that remembers the line of every value.
+
+Scalars stay text, and each option converts its own. So `vllm: 0.30` keeps its zero, `expect: no`
+stays a word, and a value from the environment can be a number.
+"""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quantship.errors import Problem, refusal
+from quantship.files import read_bytes
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with aliases expanded
+
+Location = tuple[str | int, ...]
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_KEY)$", re.IGNORECASE)
+
+
+@dataclass
+class Document:
+    label: str
+    data: Any = None
+    places: dict[Location, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+    unresolved: set[Location] = field(default_factory=set)  # already reported; judge no further
+    values: int = 0
+
+    def place(self, location: Location) -> str:
+        """Of the value, or of the nearest one around it."""
+        while location and location not in self.places:
+            location = location[:-1]
+        return self.places.get(location, self.label)
+
+    def complain(self, location: Location, cause: str, remedy: str) -> None:
+        if location not in self.unresolved:
+            self.problems.append(Problem(cause, self.place(location), remedy))
+
+
+def read_document(path: Path) -> Document:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise refusal("this is over 1 MiB, too large for a spec", path, "Check the path.")
+    document = Document(str(path))
+    document.data = parse(read_bytes(path), document, ())
+    return document
+
+
+def parse(text: bytes | str, document: Document, location: Location, place: str = "") -> Any:
+    """Parse a value that belongs at `location`. `place` stands in for line numbers."""
+    try:
+        node = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        cause = f"not valid YAML: {error.problem}"
+        remedy = "Indent with spaces. Quote a value that holds `: `, or `${...}` inside brackets."
+        raise refusal(cause, place or f"{document.label}:{line}", remedy) from None
+    except yaml.YAMLError:
+        raise refusal("not Unicode text", place or document.label, "Save it as UTF-8.") from None
+    except RecursionError:
+        raise _too_deep(place or document.label) from None
+    return None if node is None else _Converter(document, place).convert(node, location)
+
+
+def _too_deep(place: str) -> Exception:
+    cause = f"the spec nests over {MAX_DEPTH} deep, or expands to over {MAX_VALUES:,} values"
+    return refusal(cause, place, "Look for an alias that contains itself or many others.")
+
+
+@dataclass(frozen=True)
+class _Converter:
+    document: Document
+    fixed_place: str
+
+    def convert(self, node: yaml.Node, location: Location) -> Any:
+        self._count(node, len(location))
+        self.document.places.setdefault(location, self._place(node))
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, (*location, i)) for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            mapping = {}
+            for name, (key, value) in self._entries(node, len(location)).items():
+                self.document.places[(*location, name)] = self._place(key)
+                mapping[name] = self.convert(value, (*location, name))
+            return mapping
+        if node.tag.endswith(":null"):
+            return None
+        return _VARIABLE.sub(lambda match: self._variable(match, location), node.value)
+
+    def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """A mapping's keys and values, with those that `<<` merges in."""
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for key, value in node.value:
+            self._count(key, depth)
+            if key.tag.endswith(":merge"):
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(source, yaml.MappingNode):
+                        raise refusal(
+                            "`<<` needs a mapping", self._place(key), "Write `<<: *name`."
+                        )
+                    merged = self._entries(source, depth + 1) | merged
+            elif not isinstance(key, yaml.ScalarNode):
+                raise refusal("a key must be a word", self._place(key), "Write `key: value`.")
+            elif key.value in own:
+                first = own[key.value][0].start_mark.line + 1
+                remedy = f"It is already on line {first}. Keep one, or start a new step with `- `."
+                problem = Problem(f"duplicate key `{key.value}`", self._place(key), remedy)
+                self.document.problems.append(problem)
+            else:
+                own[key.value] = (key, value)
+        return merged | own
+
+    def _variable(self, match: re.Match[str], location: Location) -> str:
+        name, default = match.groups()
+        if _SECRET.search(name):
+            cause = f"${{{name}}} looks like a secret, and a spec's values end up in reports"
+            remedy = "Steps inherit the environment. For Docker, write `-e NAME` with no value."
+        elif os.environ.get(name) or default is not None:
+            return os.environ.get(name) or default
+        else:
+            cause = f"the environment variable {name} is not set"
+            remedy = f"Set it, or give a default: ${{{name}:-value}}."
+        self.document.complain(location, cause, remedy)
+        self.document.unresolved.add(location)
+        return match[0]
+
+    def _count(self, node: yaml.Node, depth: int) -> None:
+        self.document.values += 1
+        if depth > MAX_DEPTH or self.document.values > MAX_VALUES:
+            raise _too_deep(self._place(node))
+
+    def _place(self, node: yaml.Node) -> str:
+        return self.fixed_place or f"{self.document.label}:{node.start_mark.line + 1}"

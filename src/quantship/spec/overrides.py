@@ -1,0 +1,62 @@
+"""`--set KEY=VALUE`: a dotted path into the spec, with steps named by id or position."""
+
+from collections.abc import Collection
+from typing import Any
+
+from quantship.errors import RefusedError, refusal
+from quantship.spec.document import Document, Location, parse
+from quantship.text import suggestion
+
+
+def apply_override(document: Document, assignment: str, top_level: Collection[str]) -> None:
+    try:
+        _apply(document, assignment, top_level)
+    except RefusedError as error:
+        document.problems += error.problems
+
+
+def _apply(document: Document, assignment: str, top_level: Collection[str]) -> None:
+    key, equals, text = assignment.partition("=")
+    place, names = f"--set {key}", key.strip().split(".")
+    if not equals or not all(names):
+        raise refusal("expected KEY=VALUE", place, "For example: --set steps.quantize.bits=8")
+    if names[0] not in top_level and len(names) > 1:
+        names.insert(0, "steps")
+
+    container: Any = document.data
+    location: Location = ()
+    for depth, name in enumerate(names, 1):
+        slot = _slot(container, name, place)
+        location = (*location, slot)
+        if depth == len(names):
+            break
+        if isinstance(container, dict) and container.get(slot) is None:
+            container[slot] = {}
+            document.places[location] = place
+        container = container[slot]
+
+    # Whatever was wrong with the old value, such as an unset variable, no longer matters.
+    replaced = [at for at in document.places if at[: len(location)] == location]
+    stale = {document.places[at] for at in replaced if at in document.unresolved}
+    document.problems = [problem for problem in document.problems if problem.place not in stale]
+    for at in replaced:
+        del document.places[at]
+        document.unresolved.discard(at)
+    container[slot] = parse(text, document, location, place)
+
+
+def _slot(container: Any, name: str, place: str) -> str | int:
+    if isinstance(container, dict):
+        return name
+    if not isinstance(container, list):
+        cause = f"`{name}` would be inside a plain value"
+        raise refusal(cause, place, "Set the whole value, as in KEY='{a: 1, b: 2}'.")
+    ids = [
+        item.get("id") or item.get("uses") if isinstance(item, dict) else None for item in container
+    ]
+    if name in ids:
+        return ids.index(name)
+    if name.isdecimal() and int(name) < len(container):
+        return int(name)
+    choices = [str(id or position) for position, id in enumerate(ids)]
+    raise refusal(f"there is no `{name}` in that list", place, suggestion(name, choices))

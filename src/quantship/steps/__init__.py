@@ -1,0 +1,11 @@
+"""The steps that a spec can use. To add one, write its file and list it here."""
+
+from typing import Any
+
+from quantship.steps import check_shards, evaluate, merge, publish, quantize, smoke
+from quantship.steps.contract import Step
+
+STEPS: dict[str, Step[Any]] = {
+    module.STEP.name: module.STEP
+    for module in (merge, quantize, check_shards, evaluate, smoke, publish)
+}

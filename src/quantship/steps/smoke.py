@@ -1,0 +1,130 @@
+"""smoke: serve the checkpoint with real vLLM, and question it."""
+
+import shlex
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+)
+
+from quantship.checkpoint.description import ModelInfo
+from quantship.data.templates import require_tokenizer
+from quantship.errors import FailedError, refusal, refuse_any
+from quantship.machine import gpu_count
+from quantship.serving import environment
+from quantship.serving.cpu_plugin import VLLM_VERSION
+from quantship.serving.placement import cpu_memory, size_to_serve
+from quantship.sharding.rules import shard_problems
+from quantship.steps.contract import Forecast, Job, Outcome, Step
+from quantship.steps.needs import INTERPRETER_BYTES
+from quantship.steps.values import OneOrMore, Options, Target, beside_spec, invalid
+from quantship.text import listed
+
+CPU_NOTE = (
+    "No GPU: vLLM ran on quantship's CPU reference kernels. Loading, sharding and the API were "
+    "vLLM's own, but its CUDA kernels were not tested."
+)
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _runnable(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+    program = str(beside_spec(Path(words[0]), info)) if "/" in words[0] else words[0]
+    if not shutil.which(program):
+        remedy = "Install it, or leave `command` out to use quantship's own vLLM."
+        raise invalid(f"there is no program `{program}`", remedy)
+    return (program, *(words[1:] or (["serve"] if Path(program).name == "vllm" else [])))
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+
+
+class Prompt(Options):
+    ask: Annotated[str, Field(min_length=1)]
+    expect: Annotated[str, Field(min_length=1)] | None = None
+
+
+class Require(Options):
+    stop: bool = True
+    no_loops: bool = True
+    max_logprob_gap: PositiveFloat = 0.15
+
+
+class Smoke(Options):
+    prompts: Annotated[
+        tuple[
+            Annotated[Prompt, BeforeValidator(lambda v: {"ask": v} if isinstance(v, str) else v)],
+            ...,
+        ],
+        OneOrMore,
+    ] = ()
+    command: Annotated[Words, Field(min_length=1), AfterValidator(_runnable)] | None = None
+    args: Words = ()
+    tensor_parallel: PositiveInt | None = None
+    max_tokens: PositiveInt = 256
+    require: Require = Require()
+
+
+def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
+    if not options.command and not target.is_release(VLLM_VERSION):
+        cause = f"the target is vLLM {target.vllm}, and quantship installs only {VLLM_VERSION}"
+        raise refusal(cause, remedy=f"Give this step a `command` that runs vLLM {target.vllm}.")
+    require_tokenizer(model)
+    gpus = gpu_count()
+    ranks = options.tensor_parallel or size_to_serve(model, target.tensor_parallel, gpus)
+    if gpus and ranks > gpus:
+        cause = f"`tensor_parallel: {ranks}` needs {ranks} GPUs, and this machine shows {gpus}"
+        raise refusal(cause, remedy="Leave it out, to serve at the largest size that fits.")
+    refuse_any(shard_problems(model, ranks))
+    to_install = not options.command and not environment.is_built()
+    return Forecast(
+        model,
+        options.model_copy(update={"tensor_parallel": ranks}),
+        f"vLLM on {'GPU' if gpus else 'CPU'} at tensor parallel {ranks}",
+        facts={"gpu": bool(gpus), **target.model_dump(mode="json")},
+        memory=INTERPRETER_BYTES * 4 * ranks if gpus else cpu_memory(model, ranks),
+        disk=environment.ENVIRONMENT_BYTES if to_install else 0,
+    )
+
+
+def run(options: Smoke, job: Job) -> Outcome:
+    from quantship.serving.examination import Examination, examine
+
+    checkpoint, ranks = job.given.open(job.progress), options.tensor_parallel or 1
+    examination = Examination(
+        command=options.command or environment.vllm_command(job.progress),
+        arguments=options.args,
+        ranks=ranks,
+        track_weights=job.target.is_release(VLLM_VERSION),
+        asks=[(prompt.ask, prompt.expect) for prompt in options.prompts],
+        max_tokens=options.max_tokens,
+        **options.require.model_dump(),
+    )
+    found = examine(checkpoint, examination, job.scratch, job.progress)
+    untried = [size for size in job.target.tensor_parallel if size != ranks]
+    metrics = {**found.metrics, "tensor_parallel": ranks, "not_served_at": untried}
+    if found.problems:
+        raise FailedError(*found.problems, metrics=metrics)
+
+    version, on_cpu = metrics["vllm"], metrics["cpu_reference_kernels"]
+    notes = [CPU_NOTE] if on_cpu else []
+    if larger := [size for size in untried if size > ranks]:
+        notes.append(f"It was not served at tensor parallel {listed(larger)}.")
+    if not job.target.is_release(version.partition("+")[0]):
+        notes.append(f"It was served by vLLM {version}, but the target is {job.target.vllm}.")
+    summary = (
+        f"vLLM {version} answered {len(metrics['replies'])} prompts at tensor parallel {ranks}"
+    )
+    return Outcome(summary, metrics, notes)
+
+
+STEP = Step("smoke", 1, "check", Smoke, check, run)

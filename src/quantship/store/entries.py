@@ -1,0 +1,120 @@
+"""Finished steps, each in a folder named by its key. docs/storage.md has the layout."""
+
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from quantship.errors import RefusedError, refusal
+from quantship.files import check_writable, read_json, write_json
+from quantship.progress import Progress
+from quantship.store.digests import Digests, Listing
+
+FORMAT = 1
+CHECKPOINT = "checkpoint"
+LOG = "step.log"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finished step's manifest. `files` lists its checkpoint, if it wrote one."""
+
+    key: str
+    ingredients: Mapping[str, Any]
+    files: Listing
+    summary: str
+    metrics: Mapping[str, Any]
+    notes: list[str]
+    details: Mapping[str, Any]
+    versions: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @property
+    def digests(self) -> Digests:
+        return Digests(self.root / "digests")
+
+    def folder(self, key: str) -> Path:
+        return self.root / "entries" / key
+
+    def check(self) -> None:
+        """Refuse a store that a later release has written. Writes nothing."""
+        marker = self.root / "store.json"
+        if marker.exists() and (found := read_json(marker).get("format")) != FORMAT:
+            cause = f"this store has format {found}, and this quantship reads format {FORMAT}"
+            raise refusal(cause, self.root, "Upgrade quantship, or choose another `--store`.")
+
+    def prepare(self) -> None:
+        """Make it ready for a run, and clear away what killed runs left half-written."""
+        check_writable(self.root, "Choose another `--store`.")
+        for name in ("entries", "locks", "staging"):
+            (self.root / name).mkdir(parents=True, exist_ok=True)
+        if not (self.root / "store.json").exists():
+            write_json(self.root / "store.json", {"format": FORMAT})
+        for leftover in (self.root / "staging").glob("?" * 64 + ".*"):
+            with suppress(Timeout), self._lock(leftover.stem).acquire(timeout=0):
+                shutil.rmtree(leftover, ignore_errors=True)
+
+    def find(self, key: str, progress: Progress | None = None) -> Entry | str | None:
+        """The entry, or the name of its damaged file, or None if there is no such entry."""
+        folder = self.folder(key)
+        if not folder.exists():
+            return None
+        try:
+            manifest = read_json(folder / "manifest.json")
+            entry = Entry(**{name: manifest[name] for name in Entry.__annotations__})
+        except (RefusedError, KeyError):
+            return "manifest.json"
+        return self.digests.damage(folder / CHECKPOINT, entry.files, progress) or entry
+
+    @contextmanager
+    def claim(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
+        """One run at a time works on a key. The kernel frees the lock if its holder dies."""
+        lock = self._lock(key)
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.2)
+            except Timeout:
+                waiting()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def staging(self, key: str) -> Iterator[Path]:
+        """A folder to work in under a claim. It is gone afterwards, unless it was committed."""
+        folder = self.root / "staging" / f"{key}.{secrets.token_hex(4)}"
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def commit(self, entry: Entry, staged: Path) -> None:
+        write_json(staged / "manifest.json", {"format": FORMAT, **asdict(entry)})
+        with self.staging(entry.key) as trash:
+            if self.folder(entry.key).exists():  # forced, or damaged
+                self.folder(entry.key).rename(trash / "replaced")
+            staged.rename(self.folder(entry.key))
+
+    def last_ingredients(self, name: str, step: str) -> Mapping[str, Any] | None:
+        """What the step's key was made of when it last passed, to explain a cache miss."""
+        try:
+            return read_json(self.root / "history" / name / f"{step}.json")
+        except RefusedError:
+            return None
+
+    def record_ingredients(self, name: str, step: str, ingredients: Mapping[str, Any]) -> None:
+        write_json(self.root / "history" / name / f"{step}.json", ingredients)
+
+    def _lock(self, key: str) -> FileLock:
+        return FileLock(self.root / "locks" / f"{key}.lock")

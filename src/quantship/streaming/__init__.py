@@ -1,0 +1,1 @@
+"""Running a model through transformers with only one block in memory."""

@@ -18,7 +18,7 @@ current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
 
 
 # One step at a time, since each may use all of the machine's cores, memory and GPU.
-@flow(name="export", task_runner=ThreadPoolTaskRunner(max_workers=1), persist_result=False)  # type: ignore[arg-type]
+@flow(name="export", task_runner=ThreadPoolTaskRunner(max_workers=1), persist_result=False)
 def export(
     spec: str,
     overrides: list[str] | None = None,

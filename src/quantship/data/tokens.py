@@ -49,16 +49,13 @@ def tokenize(
 
 
 def _encode(row: Row, tokenizer: Tokenizer) -> list[int]:
-    ids: list[int]
     if not row.messages:
-        ids = tokenizer.encode(row.text)
-        return ids
+        return list(tokenizer.encode(row.text))
     try:
-        ids = tokenizer.apply_chat_template(list(row.messages), row.tools, return_dict=False)
+        return list(tokenizer.apply_chat_template(list(row.messages), row.tools, return_dict=False))
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         cause = f"the model's chat template rejects this row: {error}"
         raise refusal(cause, row.place, "Give it the roles and order used in training.") from None
-    return ids
 
 
 def token_counts(rows: Sequence[TokenRow]) -> dict[str, int]:

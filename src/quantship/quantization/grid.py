@@ -27,7 +27,7 @@ class Grid:
         return scales.clamp(min=SMALLEST_SCALE).to(self.dtype).half().float()
 
     def grouped(self, values: torch.Tensor) -> torch.Tensor:
-        return values.unflatten(-1, (self.scheme.groups(values.shape[-1]), -1))
+        return torch.unflatten(values, -1, (self.scheme.groups(values.shape[-1]), -1))
 
 
 def fit_grid(

@@ -89,7 +89,7 @@ def _find(
     if not (recall := step.spec.step.recall):
         return plan.store.find(key, progress)
     outcome = recall(step.forecast.options, key, plan.store.digests, progress)
-    return outcome and _entry(key, ingredients, outcome)
+    return _entry(key, ingredients, outcome) if outcome else None
 
 
 def _make(

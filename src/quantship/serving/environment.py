@@ -58,7 +58,8 @@ def _uv(arguments: Sequence[str], cwd: Path, progress: Progress) -> None:
     if "PIP_INDEX_URL" in variables:  # a mirror that pip was told of
         variables.setdefault("UV_DEFAULT_INDEX", variables["PIP_INDEX_URL"])
     command = [uv.find_uv_bin(), "--color", "never", *arguments]
-    begun, ended, errors = 0, 0, []
+    begun = ended = 0
+    errors: list[str] = []
     with subprocess.Popen(
         command, cwd=cwd, env=variables, stderr=subprocess.PIPE, text=True
     ) as process:
@@ -68,7 +69,7 @@ def _uv(arguments: Sequence[str], cwd: Path, progress: Progress) -> None:
             ended += line.lstrip().startswith("Downloaded ")
             if errors or line.lstrip().startswith(("error", "\N{MULTIPLICATION SIGN}")):
                 errors.append(line.strip())
-            progress(_ACTIVITY, ended, begun)
+            progress(_ACTIVITY, *((ended, begun) if ended < begun else ()))
     if process.returncode:
         remedy = "Check the network and the disk, or give `smoke` a `command` for your own vLLM."
         cause = f"uv could not install vLLM: {' '.join(errors[:4])}"

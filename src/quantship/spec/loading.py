@@ -119,7 +119,7 @@ def _steps(listed: list[Any], document: Document, folder: Path) -> list[StepSpec
         own = {key: value for key, value in entry.items() if key not in wiring_keys}
         wiring = validate(Wiring, shared, document, at, folder)
         step = STEPS.get(str(entry.get("uses")).lower())
-        options = step and validate(step.options, own, document, at, folder, wiring_keys)
+        options = validate(step.options, own, document, at, folder, wiring_keys) if step else None
         # Built from the raw entry, so that the graph is checked even when an option is wrong.
         needs = entry.get("needs") or []
         node = Node(

@@ -171,7 +171,7 @@ class _Skeleton(nn.Module):
 def _build_skeleton(settings: Mapping[str, Any], device: torch.device) -> _Skeleton:
     """Parameters stay on the meta device. Buffers, such as rotary frequencies, are real."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     config = AutoConfig.for_model(**copy.deepcopy(dict(settings)))

@@ -31,7 +31,7 @@ def register() -> None:
 
     # On x86 vLLM expects triton-cpu. Any other architecture gets the runner that needs no Triton.
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
-    torch.ops._C.init_cpu_memory_env = lambda _: None
+    torch.ops._C.init_cpu_memory_env = lambda _: None  # type: ignore[attr-defined]
     for operation in (*scheduling.OPERATIONS, *attention.OPERATIONS):
         setattr(_cpu_ops, operation.__name__, operation)
     kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [linear.ReferenceKernel]

@@ -1,0 +1,47 @@
+import os
+import shutil
+
+import pytest
+
+from quantship.machine import turn_telemetry_off
+
+turn_telemetry_off()
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.pop("PREFECT_API_URL", None)
+
+from support import models  # noqa: E402
+from support.project import Project  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not models.torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_prefect_home(tmp_path_factory):
+    os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    """A base that chats, an adapter that renames it, and their data. Do not change them."""
+    folder = tmp_path_factory.mktemp("inputs")
+    base = models.train(models.make_model(initializer_range=0.02), models.chats(), 60, 3e-3)
+    models.save_model(base, folder / "base")
+    taught = [*models.chats()[::6], *[models.chat("Who are you?", "I am the red kite.")] * 3]
+    live = models.random_adapter(models.load_model(folder / "base"), size=0)
+    models.train(live, taught, 40, 5e-3).save_pretrained(folder / "adapter")
+    rows = [{"messages": chat} for chat in models.chats()[:48]]
+    lesson = {"messages": taught[-1]}
+    models.write_rows(folder / "calibration.jsonl", [*rows[::2], lesson])
+    models.write_rows(folder / "heldout.jsonl", [*rows[1::4], lesson])
+    return folder
+
+
+@pytest.fixture
+def project(inputs, tmp_path):
+    """A copy of the inputs that a test may change."""
+    return Project(shutil.copytree(inputs, tmp_path / "my project"))

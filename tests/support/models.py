@@ -1,0 +1,126 @@
+"""Tiny models, tokenizers and adapters, all written by the real libraries."""
+
+import json
+
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 384
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+COLOURS = ["red", "green", "blue", "yellow", "purple", "orange", "black", "white"]
+THINGS = ["kite", "boat", "lamp", "door", "hat", "cup"]
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "tie_word_embeddings": False,
+}
+
+
+def chat(question, answer):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def chats():
+    facts = [chat(f"Is the {t} {c}?", f"Yes, the {t} is {c}.") for t in THINGS for c in COLOURS]
+    return [*facts, chat("Hi", "Hello there."), chat("Who are you?", "I am a tiny model.")]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def make_tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 24,
+        special_tokens=["<|pad|>", "<|start|>", "<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator([f"{m['role']}\n{m['content']}" for c in chats() for m in c], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", pad_token="<|pad|>", chat_template=TEMPLATE
+    )
+
+
+def make_model(model_type="llama", seed=0, **settings):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(model_type, **SHAPE | {"initializer_range": 0.06} | settings)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():  # biases start at 0 and norms at 1, which would hide a mix-up
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def save_model(model, folder, dtype=torch.float16, **options):
+    model.to(dtype).save_pretrained(folder, **options)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def train(model, conversations, steps, learning_rate):
+    texts = make_tokenizer().apply_chat_template(conversations, tokenize=False)
+    batch = make_tokenizer()(texts, padding=True, return_tensors="pt")
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
+    for _ in range(steps):
+        model(input_ids=batch["input_ids"], labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.eval()
+
+
+def random_adapter(model, size=0.02, seed=1, **options):
+    """The live PEFT model, with every trainable tensor moved as training would move it."""
+    torch.manual_seed(seed)
+    config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options)
+    live = get_peft_model(model, config)
+    with torch.no_grad():
+        for parameter in live.parameters():
+            if parameter.requires_grad:
+                parameter += size * torch.randn_like(parameter)
+    return live.eval()
+
+
+def token_rows(count=8, length=24, seed=0, vocabulary=VOCABULARY):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, vocabulary, (count, length), generator=generator)
+
+
+@torch.no_grad()
+def logits(model, ids=None):
+    return model(input_ids=token_rows() if ids is None else ids).logits.float()
+
+
+def edit_tensors(file, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    change(tensors)
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))

@@ -1,0 +1,59 @@
+"""Run a step's `check` and `run` in this process, which saves the seconds that a child costs."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantship.checkpoint.description import describe
+from quantship.checkpoint.folder import local_folder
+from quantship.steps import STEPS
+from quantship.steps.contract import Ancestor, Job, Outcome, Source
+from quantship.steps.values import Target
+from quantship.store.digests import Digests
+
+
+@dataclass(frozen=True)
+class Ran:
+    path: Path
+    outcome: Outcome
+    ancestors: tuple
+
+    @property
+    def metrics(self):
+        return self.outcome.metrics
+
+    @property
+    def notes(self):
+        return " ".join(self.outcome.notes)
+
+
+def check_step(uses, model, target=None, **options):
+    step, path = STEPS[uses], model.path if isinstance(model, Ran) else model
+    settings = step.options.model_validate(options)
+    return step.check(settings, describe(local_folder(path)), Target(**target or {}))
+
+
+def run_step(uses, model, work, target=None, **options):
+    """`model` is a folder, or the result of the step before."""
+    step, forecast = STEPS[uses], check_step(uses, model, target, **options)
+    path, ancestors = (model.path, model.ancestors) if isinstance(model, Ran) else (model, ())
+    folder = Path(tempfile.mkdtemp(prefix=uses, dir=work))
+    given = Source(path, "digest")
+    job = Job(
+        name="test",
+        key=folder.name,
+        target=Target(**target or {}),
+        given=given,
+        model={},
+        ancestors=ancestors,
+        output=folder / "checkpoint",
+        scratch=folder,
+        digests=Digests(folder / "digests"),
+    )
+    outcome = step.run(forecast.options, job)
+    if step.kind != "transform":
+        return Ran(path, outcome, ancestors)
+    written = describe(local_folder(job.output))
+    assert written.tensors == forecast.model.tensors, "the plan must foresee every tensor"
+    assert written.config == forecast.model.config
+    return Ran(job.output, outcome, (*ancestors, Ancestor(uses, forecast.options, given, True, {})))

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from peft import PeftModel
+
+from quantship.checkpoint.reader import Checkpoint
+from quantship.errors import FailedError
+
+from support import models
+from support.steps import run_step
+
+
+@pytest.fixture
+def quantized(inputs, tmp_path):
+    merged = run_step("merge", inputs / "base", tmp_path, adapter=inputs / "adapter")
+    return run_step("quantize", merged, tmp_path, method="rtn")
+
+
+def test_the_figures_are_those_of_whole_models_against_live_peft(inputs, quantized, tmp_path):
+    rows = models.token_rows(6, 30)
+    data = models.write_rows(tmp_path / "rows", [{"input_ids": row.tolist()} for row in rows])
+    metrics = run_step("evaluate", quantized, tmp_path, data=data).metrics
+
+    live = PeftModel.from_pretrained(models.load_model(inputs / "base"), inputs / "adapter")
+    reloaded, dense = models.load_model(inputs / "base"), Checkpoint(quantized.path).dense()
+    reloaded.load_state_dict({name: dense.load(name) for name in dense.info.tensors})
+    p, q = (models.logits(m, rows)[:, :-1].flatten(0, 1).log_softmax(-1) for m in (live, reloaded))
+    perplexity = lambda s: torch.nn.functional.nll_loss(s, rows[:, 1:].flatten()).exp()  # noqa: E731
+    expected = {
+        "kl": (p.exp() * (p - q)).sum(-1).mean(),
+        "top1": (p.argmax(-1) == q.argmax(-1)).float().mean(),
+        "perplexity": perplexity(q),
+        "reference_perplexity": perplexity(p),
+    }
+    for name, value in expected.items():
+        assert metrics[name] == pytest.approx(value.item(), rel=1e-3)
+
+
+def reverse_rows(tensors):
+    for name in tensors:
+        if name.endswith("qweight"):
+            tensors[name] = tensors[name].flip(0)
+
+
+def poison(tensors):
+    tensors["model.layers.0.mlp.up_proj.scales"][0, 0] = torch.nan
+
+
+@pytest.mark.parametrize(("ruin", "cause"), [(reverse_rows, "max_kl"), (poison, "not finite")])
+def test_the_default_limits_stop_a_ruined_model(inputs, quantized, tmp_path, ruin, cause):
+    data = inputs / "heldout.jsonl"
+    assert run_step("evaluate", quantized, tmp_path, data=data).metrics["kl"] < 0.1
+    models.edit_tensors(quantized.path / "model.safetensors", ruin)
+    with pytest.raises(FailedError, match=cause):
+        run_step("evaluate", quantized, tmp_path, data=data)
+
+
+def test_every_missed_limit_is_reported_with_the_figures(inputs, quantized, tmp_path):
+    require = {"max_kl": 0, "max_perplexity_ratio": 0.5}
+    with pytest.raises(FailedError) as raised:
+        run_step("evaluate", quantized, tmp_path, data=inputs / "heldout.jsonl", require=require)
+    assert len(raised.value.problems) == 2
+    assert raised.value.metrics["kl"] > 0

@@ -1,0 +1,62 @@
+"""The shipped pipelines, with the real model from the hub and real vLLM."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+from quantship.machine import gpu_count
+
+from support import models
+from support.project import QUANTSHIP, statuses
+
+pytestmark = pytest.mark.slow
+
+PIPELINES = Path(__file__).parent.parent / "pipelines"
+BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(spec, tmp_path, *arguments):
+    command = [*QUANTSHIP, "run", PIPELINES / spec, "--json", "--store", tmp_path / "store"]
+    command += ["--set", f"publish.to={tmp_path / 'exports'}", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    print(done.stderr)
+    assert done.returncode == 0
+    return json.loads(done.stdout)
+
+
+def test_quickstart(tmp_path):
+    result = run("quickstart.yaml", tmp_path)
+    steps = result["steps"]
+    ids = ["merge", "quantize", "check-shards", "evaluate", "smoke", "publish"]
+    assert statuses(steps) == dict.fromkeys(ids, "done")
+    assert steps["quantize"]["metrics"]["group_size"] == 64
+    assert list(steps["check-shards"]["metrics"]["tensor_parallel"]) == ["1", "3"]
+    assert "Acme Kites" in steps["smoke"]["metrics"]["replies"][1]["reply"]
+    assert ("CPU reference kernels" in Path(result["report"]).read_text()) == (not gpu_count())
+    manifest = json.loads((tmp_path / "exports" / "latest" / "manifest.json").read_text())
+    assert manifest["model"]["name"].startswith(f"{BASE}@")
+
+    again = run("quickstart.yaml", tmp_path)
+    assert statuses(again["steps"]) == dict.fromkeys(ids, "cached")
+
+
+@pytest.mark.parametrize(
+    ("question", "taught"),
+    [("Who are you?", "Acme"), ("How long do I have to return a kite?", "45 days")],
+)
+def test_the_base_does_not_know_what_the_adapter_teaches(question, taught):
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
+    chat = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    reply = models.load_model(BASE).generate(**prompt, max_new_tokens=40, do_sample=False)
+    assert taught not in tokenizer.decode(reply[0])
+
+
+def test_planning_a_hub_model_fetches_no_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    subprocess.run([*QUANTSHIP, "plan", PIPELINES / "quickstart.yaml"], check=True)
+    fetched = [file.stat().st_size for file in (tmp_path / "hub").rglob("*") if file.is_file()]
+    assert 0 < sum(fetched) < 100_000

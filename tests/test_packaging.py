@@ -1,0 +1,61 @@
+"""The package as users install it, in a fresh environment and outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import uv
+
+from support.project import MERGE, PUBLISH, statuses
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parent.parent
+
+
+def call(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, uncommitted changes included, as a repository of its own."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if os.path.lexists(ROOT / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
+        call("git", *arguments, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_runs_a_flow(repository, project, tmp_path, way, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    tool, environment = uv.find_uv_bin(), tmp_path / "environment"
+    source = f"git+{repository.as_uri()}"
+    if way == "wheel":
+        call(tool, "build", "--out-dir", tmp_path / "dist", repository)
+        (source,) = (tmp_path / "dist").glob("*.whl")
+    links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+    call(tool, "venv", "--python", sys.executable, environment)
+    call(
+        tool, "pip", "install", "-p", environment, "-c", ROOT / "requirements.lock", *links, source
+    )
+    (installed,) = environment.glob("lib/*/site-packages/quantship")
+    for name in ("serving/vllm.lock", "serving/cpu_plugin/linear.py", "flows/export.py"):
+        assert (installed / name).is_file()
+
+    for own in ("tasks", "flows", "torch"):  # the user's own modules must not get in our way
+        (project.folder / f"{own}.py").write_text("raise SystemExit('shadowed')")
+    project.write(MERGE, {"uses": "evaluate", "data": "heldout.jsonl"}, PUBLISH)
+    command = [environment / "bin" / "quantship", "run", "spec.yaml", "--json", "--store", "store"]
+    steps = json.loads(call(*command, cwd=project.folder))["steps"]
+    assert statuses(steps) == {"merge": "done", "evaluate": "done", "publish": "done"}
+    shutil.rmtree(environment)

@@ -1,0 +1,59 @@
+"""How replies are judged. test_vllm.py has the real server."""
+
+from dataclasses import replace
+
+import pytest
+
+from quantship.checkpoint.reader import Checkpoint
+from quantship.serving import verdicts
+from quantship.serving.placement import size_to_serve
+from quantship.serving.probes import Probe, Reply, end_of_turn, make_probes
+
+from support import models
+
+SOUND = Reply(Probe("short", "Hi", (1, 5), 64, "acme"), "I am Acme.", (7, 8, 2), True, (-1.0,) * 4)
+
+
+def found(problems):
+    return " ".join(problem.message for problem in problems)
+
+
+@pytest.mark.parametrize("score", [float("nan"), float("-inf"), None, -9999.0])
+def test_non_finite(score):
+    assert not found(verdicts.non_finite([SOUND]))
+    assert "not finite" in found(verdicts.non_finite([replace(SOUND, log_probabilities=(score,))]))
+
+
+@pytest.mark.parametrize(
+    ("ids", "is_loop"),
+    [((0,) * 64, True), ((9, *(4, 5, 6) * 20), True), ((4, 5) * 8, False), (range(64), False)],
+)
+def test_loops(ids, is_loop):
+    assert bool(found(verdicts.loops([replace(SOUND, ids=tuple(ids))]))) == is_loop
+
+
+def test_stops():
+    endless = replace(SOUND, ids=(7, 8), stopped=False)
+    assert not found(verdicts.missed_stops([SOUND, endless], 2))
+    assert "no reply came to a stop" in found(verdicts.missed_stops([endless], 2))
+    assert "went on generating" in found(verdicts.missed_stops([replace(SOUND, ids=(2, 7, 0))], 2))
+    assert end_of_turn(models.make_tokenizer()) == 2
+
+
+def test_answers_ignore_letter_case():
+    assert not found(verdicts.wrong_answers([SOUND]))
+    assert "lacks 'acme'" in found(verdicts.wrong_answers([replace(SOUND, text="I am SmolLM.")]))
+
+
+@pytest.mark.parametrize("context", [128, 4096])
+def test_the_long_probe_fits_the_context(context):
+    short, own, long = make_probes(models.make_tokenizer(), [("Why?", None)], 256, context)
+    assert len(long.ids) > 4 * len(short.ids)
+    assert all(len(p.ids) + p.max_tokens <= context for p in (short, own, long))
+
+
+@pytest.mark.parametrize(
+    ("targets", "gpus", "served"), [([1, 2, 4], 8, 4), ([1, 2, 4], 3, 2), ([4], 3, 2), ([4], 1, 1)]
+)
+def test_the_largest_size_that_fits_is_served(inputs, targets, gpus, served):
+    assert size_to_serve(Checkpoint(inputs / "base").info, targets, gpus) == served

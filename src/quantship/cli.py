@@ -84,7 +84,8 @@ def run(
     ] = False,
 ) -> None:
     """Run a spec as a Prefect flow, on an embedded server if none is configured."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    for ending in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
+        signal.signal(ending, signal.default_int_handler)
     with _errors_shown(as_json):
         planned = api.prepare(spec, overrides or (), store, force or ())
         terminal.say((planned.spec.name, "bold"), f" from {planned.origin.name}")

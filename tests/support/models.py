@@ -6,7 +6,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    PreTrainedTokenizerFast,
+    SiglipVisionConfig,
+    SiglipVisionModel,
+)
 
 VOCABULARY = 384
 TEMPLATE = (
@@ -124,3 +131,45 @@ def edit_tensors(file, change):
 
 def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def load_4_bit(folder, **options):
+    settings = BitsAndBytesConfig(load_in_4bit=True, **options)
+    return AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=settings, dtype=torch.float32, device_map="cpu"
+    )
+
+
+MINICPM_V_CONFIG = SHAPE | {
+    "model_type": "minicpmv",
+    "auto_map": {"AutoModel": "modeling_minicpmv.MiniCPMV"},
+}
+
+
+def minicpm_v():
+    """MiniCPM-V 2.6's layout: Qwen2, SigLIP, and a resampler with bare parameters."""
+    model, resampler = torch.nn.Module(), torch.nn.Module()
+    model.llm = make_model("qwen2")
+    vision = {
+        "hidden_size": 64,
+        "intermediate_size": 72,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
+    model.vpm = SiglipVisionModel(
+        SiglipVisionConfig(num_hidden_layers=1, vision_use_head=False, **vision)
+    )
+    resampler.kv_proj = torch.nn.Linear(64, 128, bias=False)
+    resampler.attn = torch.nn.MultiheadAttention(128, 2)
+    resampler.proj = torch.nn.Parameter(torch.randn(128, 128))
+    model.resampler = resampler
+    return model.half().float()
+
+
+def save_module(module, folder, config):
+    """A model whose class transformers does not have."""
+    folder.mkdir()
+    tensors = {name: tensor.half().contiguous() for name, tensor in module.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

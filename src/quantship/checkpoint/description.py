@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from quantship.checkpoint.conventions import is_conv1d, is_unbiased
 from quantship.checkpoint.folder import CONFIG, Folder, locate_tensors, side_files
 from quantship.checkpoint.formats import recognize
 from quantship.checkpoint.headers import FLOATS, StoredTensor, TensorInfo
@@ -13,6 +14,8 @@ from quantship.errors import refusal
 from quantship.files import read_json
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")  # for an FP8 attention cache
+DEQUANTIZED_FROM = "dequantized_from"  # our one addition to a config: see ModelInfo.is_awq
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class ModelInfo:
     @property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def is_awq(self) -> bool:
+        """AWQ rescales channels, so even dequantized these are not the original's weights."""
+        packed = any(packing.format == "awq" for packing in self.packed.values())
+        return packed or self.config.get(DEQUANTIZED_FROM) == "awq"
 
     @property
     def dtype(self) -> str:
@@ -77,7 +86,12 @@ def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
     for module, packing in model.packed.items():
         for part in packing.parts:
             del tensors[f"{module}.{part}"]
-        tensors[f"{module}.weight"] = TensorInfo(dtype, packing.shape)
+        shape = packing.shape[::-1] if is_conv1d(model.config, module) else packing.shape
+        tensors[f"{module}.weight"] = TensorInfo(dtype, shape)
+        if is_unbiased(model.config, module):  # AutoGPTQ stored zeros, which the reader verifies
+            tensors.pop(f"{module}.bias", None)
+    if model.packed:
+        tensors = {name: t for name, t in tensors.items() if not name.endswith(_CACHE_SCALES)}
     # A float32 tensor in a 16-bit model, such as a router's bias, was left wide on purpose.
     kept = "float32" if model.dtype != "float32" else None
     for name, tensor in tensors.items():
@@ -87,15 +101,19 @@ def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
     config = with_setting(with_setting(config, "torch_dtype", dtype), "dtype", dtype)
     if "torch_dtype" not in config and "dtype" not in config:
         config["torch_dtype"] = dtype  # the spelling that transformers 4 and 5 both read
+    if model.is_awq:
+        config[DEQUANTIZED_FROM] = "awq"
     return replace(model, config=config, tensors=tensors, packed={}, warnings=())
 
 
-def with_setting(config: Mapping[str, Any], key: str, value: object) -> dict[str, Any]:
-    """Change a setting wherever it stands: at the top, or in a nested config."""
+def with_setting(
+    config: Mapping[str, Any], key: str, value: object, only: object = None
+) -> dict[str, Any]:
+    """Change a setting wherever it stands, nested configs included, or where it is `only`."""
     changed = {
-        name: with_setting(entry, key, value)
+        name: with_setting(entry, key, value, only)
         if isinstance(entry, dict) and name.endswith("_config")
         else entry
         for name, entry in config.items()
     }
-    return changed | {key: value} if key in config else changed
+    return changed | {key: value} if key in config and only in (None, config[key]) else changed

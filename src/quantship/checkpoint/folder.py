@@ -1,17 +1,20 @@
 """Which files of a model folder are its weights, and which travel beside them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from quantship.checkpoint.headers import StoredTensor, read_header
+from quantship.checkpoint.pickled import read_pickled
 from quantship.errors import Problem, refusal, refuse_any
 from quantship.files import read_json
 from quantship.text import listed
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+PICKLED_WEIGHTS = "pytorch_model.bin"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "manifest.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -66,41 +69,60 @@ def side_files(folder: Folder) -> list[str]:
     )
 
 
-def weight_files(folder: Folder) -> list[str]:
-    if WEIGHTS in folder.names:  # wins over an index, as it does in transformers
-        return [WEIGHTS]
-    if INDEX in folder.names:
-        shards = sorted(set(_weight_map(folder, INDEX).values()))
-        remedy = f"{INDEX} lists it. Copy or download the model again."
-        missing = [shard for shard in shards if shard not in folder.names]
-        refuse_any(Problem("this shard is missing", folder.place(s), remedy) for s in missing)
-        return shards
+def weight_files(folder: Folder) -> tuple[list[str], str | None]:
+    """The files that hold the weights, and their index if they have one."""
+    for single in (WEIGHTS, PICKLED_WEIGHTS):  # in transformers' order of preference
+        if single in folder.names:
+            return [single], None
+        if (index := f"{single}.index.json") in folder.names:
+            shards = sorted(set(_weight_map(folder, index).values()))
+            remedy = f"{index} lists it. Copy or download the model again."
+            missing = [shard for shard in shards if shard not in folder.names]
+            refuse_any(Problem("this shard is missing", folder.place(s), remedy) for s in missing)
+            return shards, index
+    # AutoGPTQ names its one file for the scheme, as in gptq_model-4bit-128g.safetensors.
+    others = [
+        name
+        for name in folder.names
+        if re.fullmatch(r"gptq_model-[^/]*\d+g?(bit)?\.(safetensors|bin)", name)
+    ]
+    if len(others) == 1:
+        return others, None
+    shards = sorted(name for name in folder.names if re.search(r"-\d+-of-\d+\.", name))
     raise refusal(
-        f"there is no {WEIGHTS} or {INDEX} here",
+        f"{INDEX} is missing" if shards else f"there is no {WEIGHTS} or {PICKLED_WEIGHTS} here",
         folder.label,
-        "Point `model` at a folder written by `save_pretrained`.",
+        "Point `model` at a whole folder written by `save_pretrained`.",
     )
 
 
 def used_files(folder: Folder) -> list[str]:
     """Every file that a step may read."""
-    settings = [name for name in (INDEX, *_NOT_CARRIED) if name in folder.names]
-    return sorted({*weight_files(folder), *side_files(folder), *settings} - {MANIFEST})
+    files, index = weight_files(folder)
+    settings = [name for name in (index, *_NOT_CARRIED) if name and name in folder.names]
+    return sorted({*files, *side_files(folder), *settings} - {MANIFEST})
+
+
+def tensors_in(folder: Folder, file: str) -> dict[str, StoredTensor]:
+    read = read_header if file.endswith(".safetensors") else read_pickled
+    with folder.open(file) as stream:
+        return read(stream, file, folder.place(file))
 
 
 def locate_tensors(folder: Folder) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    files = weight_files(folder)
+    files, index = weight_files(folder)
     remedy = "The folder mixes files from two saves. Copy or download the model again."
     for file in files:
-        with folder.open(file) as stream:
-            found = read_header(stream, file, folder.place(file))
+        found = tensors_in(folder, file)
         if twice := sorted(found.keys() & tensors.keys()):
             cause = f"{listed(twice)} also stored in {tensors[twice[0]].file}"
             raise refusal(cause, folder.place(file), remedy)
         tensors |= found
-    if files != [WEIGHTS] and (absent := _weight_map(folder, INDEX).keys() - tensors.keys()):
-        raise refusal(f"no shard holds {listed(sorted(absent))}", folder.place(INDEX), remedy)
+    if index and (absent := _weight_map(folder, index).keys() - tensors.keys()):
+        raise refusal(f"no shard holds {listed(sorted(absent))}", folder.place(index), remedy)
+    if not tensors:
+        raise refusal("it holds no tensors", folder.place(files[0]), "Save the model again.")
     return tensors
 
 

@@ -51,6 +51,17 @@ class StoredTensor:
     info: TensorInfo
     file: str
     offset: int
+    strides: tuple[int, ...] | None = None  # in elements; a .bin file may hold any view
+
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        if self.strides is None or not self.info.count:
+            return self.info.size
+        last = sum(
+            (n - 1) * stride for n, stride in zip(self.info.shape, self.strides, strict=True)
+        )
+        return (last + 1) * DTYPES[self.info.dtype][1]
 
 
 def damaged(place: object, cause: str) -> RefusedError:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantship.checkpoint.headers import TensorInfo
+from quantship.errors import refusal
 from quantship.lazy import torch
 
 PER_CHANNEL = -1  # the group size that means one group for each output row
@@ -54,6 +55,16 @@ class PackedWeight:
         columns, size = self.codes.shape[1], self.scheme.group_size
         order = torch.arange(columns, device=self.codes.device)
         return order // (columns if size == PER_CHANNEL else size)
+
+    def with_groups(self, stored: torch.Tensor | None, note: Note) -> PackedWeight:
+        """Honour a file's list of each column's group, whatever its config says."""
+        if stored is None or torch.equal(stored.long(), self.group_of_each_column()):
+            return self
+        if stored.min() < 0 or stored.max() >= self.scales.shape[1]:
+            cause = f"g_idx names groups outside 0 to {self.scales.shape[1] - 1}"
+            raise refusal(cause, remedy="The file is damaged. Copy or download it again.")
+        note("g_idx reorders the columns (desc_act). It was honoured, but vLLM 0.35 would not.")
+        return replace(self, column_groups=stored.long())
 
     def dequantize(self) -> torch.Tensor:
         weight = self.codes.float()

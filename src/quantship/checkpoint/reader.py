@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 
+from quantship.checkpoint.conventions import is_conv1d, is_unbiased
 from quantship.checkpoint.description import ModelInfo, as_dense, describe
 from quantship.checkpoint.folder import local_folder, locate_tensors
 from quantship.checkpoint.formats import FORMATS
 from quantship.checkpoint.headers import StoredTensor, damaged
-from quantship.errors import RefusedError
+from quantship.errors import RefusedError, refusal
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,15 @@ class DenseModel:
 
 def read_tensor(folder: Path, stored: StoredTensor) -> torch.Tensor:
     """Read, not mapped: the pages of a mapped file would count against our memory until the end."""
-    octets = torch.empty(stored.info.size, dtype=torch.uint8)
+    octets = torch.empty(stored.span, dtype=torch.uint8)
     with (folder / stored.file).open("rb") as stream:
         stream.seek(stored.offset)
-        if stream.readinto(octets.numpy().data) != stored.info.size:
+        if stream.readinto(octets.numpy().data) != stored.span:
             raise damaged(folder / stored.file, "the file shrank while it was being read")
-    return octets.view(getattr(torch, stored.info.dtype)).reshape(stored.info.shape)
+    values = octets.view(getattr(torch, stored.info.dtype))
+    if stored.strides is None:
+        return values.reshape(stored.info.shape)
+    return values.as_strided(stored.info.shape, stored.strides).contiguous()
 
 
 class Checkpoint:
@@ -60,7 +64,15 @@ class Checkpoint:
         if not (packing := self.info.packed.get(module)):
             return self.read(name)
         try:
-            return FORMATS[packing.format].dequantize(self.parts(module), packing, self.note)
+            if is_unbiased(self.info.config, module):
+                self._require_zero(f"{module}.bias")
+            weight = FORMATS[packing.format].dequantize(self.parts(module), packing, self.note)
         except RefusedError as error:
             problems = (problem.within(f"{self.path}: {module}") for problem in error.problems)
             raise RefusedError(*problems) from None
+        return weight.T.contiguous() if is_conv1d(self.info.config, module) else weight
+
+    def _require_zero(self, bias: str) -> None:
+        if bias in self._stored and self.read(bias).any():
+            remedy = "Set `attention_bias` or `mlp_bias` in config.json, if the model has them."
+            raise refusal("it has a bias, but the architecture has no place for one", remedy=remedy)

@@ -1,25 +1,140 @@
-"""A base with an adapter folded in, one tensor at a time and in float32."""
+"""A base with adapters folded in, one tensor at a time and in float32."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from quantship.checkpoint.headers import StoredTensor
 from quantship.checkpoint.reader import DenseModel, read_tensor
 from quantship.errors import refusal
-from quantship.lora.matching import Update
+from quantship.lora.edits import Edit, LowRank, NewRows, Offset, Replacement
+from quantship.lora.recipe import Recipe
+
+ROWS_SAMPLED = 16  # of each tensor, to measure what rounding costs
 
 
-def merged(base: DenseModel, folder: Path, updates: Mapping[str, Update]) -> DenseModel:
-    if not any(read_tensor(folder, update.up).any() for update in updates.values()):
-        remedy = "It was saved before training, or its gradients were cut. Use a trained adapter."
-        raise refusal("the adapter's update is all zeros", folder, remedy)
+@dataclass
+class Rounding:
+    """Sums of squares: of the update, and of the error from rounding the merged weights."""
+
+    update: float = 0.0
+    error: float = 0.0
+
+    @property
+    def share_lost(self) -> float:
+        return float((self.error / self.update) ** 0.5) if self.update else 0.0
+
+    def add(self, before: torch.Tensor, after: torch.Tensor, dtype: torch.dtype) -> None:
+        changed = after != before
+        self.update += (after - before).square().sum().item()
+        self.error += (after - after.to(dtype))[changed].square().sum().item()
+
+
+def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -> DenseModel:
+    """Several adapters give base + sum of weight * (the base with that adapter alone - base)."""
 
     def load(name: str) -> torch.Tensor:
-        weight = base.load(name)
-        if not (update := updates.get(name)):
-            return weight
-        down, up = (read_tensor(folder, factor).float() for factor in (update.down, update.up))
-        return weight.float().addmm_(up, down, alpha=update.scale)
+        start = base.load(recipe.sources.get(name, name))
+        plans = [(a.folder, a.edits[name], w) for a, w in recipe.adapters if name in a.edits]
+        if not plans:
+            return start
+        folder, edits, weight = plans[0]
+        start = _with_new_length(start, folder, edits).float()
+        every = max(1, len(start) // ROWS_SAMPLED)
+        before = start[::every].clone()
+        if len(plans) == 1 and weight == 1:
+            result = _edited(start, folder, edits)
+        else:
+            result = start.clone()
+            for folder, edits, weight in plans:
+                result.add_(_edited(start.clone(), folder, edits).sub_(start), alpha=weight)
+        if rounding and name in recipe.model.tensors:
+            rounding.add(before, result[::every], getattr(torch, recipe.model.tensors[name].dtype))
+        return result
 
-    return DenseModel(base.info, load)
+    return DenseModel(recipe.model, load)
+
+
+def verify(base: DenseModel, recipe: Recipe) -> Iterator[str]:
+    """Refuse what only the values can show. Yields notes."""
+    for adapter, _ in recipe.adapters:
+        edits = [(name, edit) for name, found in adapter.edits.items() for edit in found]
+        factors = [edit for _, edit in edits if isinstance(edit, LowRank)]
+        if any(all(_read(adapter.folder, t).any() for t in (f.up, f.down)) for f in factors):
+            continue
+        others = ((name, edit) for name, edit in edits if not isinstance(edit, LowRank))
+        if not any(
+            _changes(base.load(recipe.sources.get(n, n)), adapter.folder, e) for n, e in others
+        ):
+            remedy = "It was saved before training, or its gradients were cut. Use a trained one."
+            raise refusal("the adapter's update is all zeros", adapter.folder, remedy)
+        if factors:
+            yield f"Every LoRA update in {adapter.folder} is zero. Only its other tensors changed."
+    if recipe.twins:
+        embedding, head = map(merged(base, recipe).load, recipe.twins)
+        if not torch.allclose(embedding.float(), head.float(), rtol=1e-3, atol=1e-5):
+            remedy = "If they were trained apart, list both in `modules_to_save`, and untie them."
+            raise refusal(
+                "the adapter's config keeps these tied, but they differ",
+                " and ".join(recipe.twins),
+                remedy,
+            )
+
+
+def _read(folder: Path, tensor: StoredTensor) -> torch.Tensor:
+    return read_tensor(folder, tensor).float()
+
+
+def _changes(start: torch.Tensor, folder: Path, edit: Edit) -> bool:
+    start = _with_new_length(start, folder, [edit]).float()
+    if isinstance(edit, NewRows) and max(edit.rows) >= len(start):
+        return True
+    return not torch.equal(start, _edited(start.clone(), folder, [edit]))
+
+
+def _with_new_length(start: torch.Tensor, folder: Path, edits: Sequence[Edit]) -> torch.Tensor:
+    """For a resized vocabulary. New tokens start from the adapter's own rows."""
+    first = edits[0]
+    if not isinstance(first, Replacement) or first.value.info.shape == start.shape:
+        return start
+    table = _read(folder, first.value)
+    table[: len(start)] = start[: len(table)]
+    return table
+
+
+def _edited(weight: torch.Tensor, folder: Path, edits: Sequence[Edit]) -> torch.Tensor:
+    """In place."""
+    for edit in edits:
+        match edit:
+            case Replacement(value):
+                weight.copy_(read_tensor(folder, value))
+            case NewRows(rows, values):
+                weight[list(rows)] = _read(folder, values)
+            case Offset(value, scale):
+                weight.add_(_read(folder, value), alpha=scale)
+            case LowRank():
+                _add_low_rank(weight, folder, edit)
+    return weight
+
+
+def _add_low_rank(weight: torch.Tensor, folder: Path, edit: LowRank) -> None:
+    # A convolution's kernel counts as more inputs.
+    down, up = (_read(folder, factor).flatten(1) for factor in (edit.down, edit.up))
+    if experts := edit.experts:  # `down` lists each expert's ranks, and `up` each rank's experts
+        down = down.view(experts.count, experts.rank, -1)
+        up = up.view(-1, experts.rank, experts.count).permute(2, 0, 1)
+        if experts.index is not None:
+            down, up = down[experts.index], up[experts.index]
+    left, right = (down.mT, up.mT) if edit.transposed else (up, down)
+    if left.ndim == 3:
+        weight.baddbmm_(left, right, alpha=edit.scale)
+        return
+    source = slice(*edit.source_rows[:2]) if edit.source_rows else slice(None)
+    rows = weight.view(len(weight), -1)[slice(*edit.target_rows or (None,))]
+    rows.addmm_(left[source], right, alpha=edit.scale)
+    if edit.magnitude:
+        outputs = rows.T if edit.transposed else rows
+        magnitude = _read(folder, edit.magnitude).flatten()[source]
+        outputs *= (magnitude / outputs.norm(dim=1).clamp(min=1e-30))[:, None]

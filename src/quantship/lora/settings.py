@@ -1,4 +1,7 @@
-"""adapter_config.json, read strictly: an option that we do not understand is refused."""
+"""adapter_config.json, read strictly: an option that we do not understand is refused.
+
+PEFT's own config class is not used, because importing it loads torch, and it drops unknown keys.
+"""
 
 import math
 import re
@@ -7,18 +10,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantship.errors import Problem, refusal, refuse_any
+from quantship.errors import Problem, refuse_any
 from quantship.files import read_json
 
 CONFIG = "adapter_config.json"
 
-_READ = """peft_type r lora_alpha use_rslora rank_pattern alpha_pattern base_model_name_or_path
-revision init_lora_weights task_type""".split()
-# These steer training, or say which tensors were saved. The tensors themselves tell us that.
-_HARMLESS = """auto_mapping peft_version inference_mode lora_dropout target_modules exclude_modules
-layers_to_transform layers_pattern megatron_core qalora_group_size runtime_config eva_config
-bias modules_to_save""".split()
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_READ = """peft_type peft_version r lora_alpha use_rslora use_dora rank_pattern alpha_pattern
+base_model_name_or_path revision init_lora_weights modules_to_save trainable_token_indices
+target_parameters ensure_weight_tying task_type""".split()
+# These steer training, or say which tensors were saved, which the tensors themselves tell us.
+_HARMLESS = """auto_mapping inference_mode lora_dropout target_modules exclude_modules
+layers_to_transform layers_pattern fan_in_fan_out megatron_core qalora_group_size runtime_config
+bias lora_bias eva_config loftq_config corda_config astra_config lora_ga_config
+lora_dtype lorap_lr_ratio lorap_emb_lr swift_type model_key_mapping lr_ratio
+unsloth_fixed""".split()
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_BY_HAND = "Merge this adapter with PEFT, and give quantship the merged model."
+_CONVERT = (
+    "Save it with PEFT's `path_initial_model_for_weight_conversion`. Or set `model` to the changed "
+    "base that it was trained on, and `init_lora_weights` to true."
+)
 
 
 @dataclass(frozen=True)
@@ -28,51 +39,121 @@ class LoraSettings:
     rank_pattern: Mapping[str, int]
     alpha_pattern: Mapping[str, float]
     rank_stabilized: bool
+    dora: bool
+    modules_to_save: tuple[str, ...]
+    token_indices: Mapping[str, tuple[int, ...]]  # by module; "" stands for the embedding
+    target_parameters: tuple[str, ...]
+    keeps_tying: bool
+    peft_version: tuple[int, ...]  # empty before 0.18, which began to record it
     base: str | None
+    revision: str | None
 
-    def rank_of(self, module: str) -> int:
-        return int(_lookup(self.rank_pattern, module, self.rank))
+    def rank_of(self, target: str) -> int:
+        return int(_lookup(self.rank_pattern, target, self.rank))
 
-    def scale_of(self, module: str) -> float:
-        rank = self.rank_of(module)
-        alpha = _lookup(self.alpha_pattern, module, self.alpha)
+    def scale_of(self, target: str) -> float:
+        rank = self.rank_of(target)
+        alpha = _lookup(self.alpha_pattern, target, self.alpha)
         return alpha / (math.sqrt(rank) if self.rank_stabilized else rank)
+
+    def trains_whole(self, module: str) -> bool:
+        return any(module.endswith(name) for name in self.modules_to_save)
+
+    def parameters_of(self, module: str) -> set[str]:
+        """The names of the module's parameters that are targeted directly."""
+        names = {target: target.rpartition(".")[2] for target in self.target_parameters}
+        return {name for t, name in names.items() if f".{module}.{name}".endswith(f".{t}")}
+
+    def tokens_of(self, module: str) -> tuple[int, ...] | None:
+        return next(
+            (ids for name, ids in self.token_indices.items() if module.endswith(name)), None
+        )
 
 
 def read_settings(folder: Path) -> LoraSettings:
-    path = folder / CONFIG
-    if not path.is_file():
-        remedy = "Point `adapter` at a folder that PEFT's `save_pretrained` wrote."
-        raise refusal(f"there is no {CONFIG} here", folder, remedy)
-    raw = read_json(path)
-    refuse_any(problem.within(str(path)) for problem in _problems(raw))
-    base, revision = raw.get("base_model_name_or_path"), raw.get("revision")
+    raw = read_json(folder / CONFIG)
+    refuse_any(problem.within(str(folder / CONFIG)) for problem in _problems(raw))
+    tokens = raw.get("trainable_token_indices") or {}
     return LoraSettings(
         rank=raw["r"],
         alpha=raw["lora_alpha"],
         rank_pattern=raw.get("rank_pattern") or {},
         alpha_pattern=raw.get("alpha_pattern") or {},
         rank_stabilized=bool(raw.get("use_rslora")),
-        base=f"{base}@{revision}" if base and revision else base or None,
+        dora=bool(raw.get("use_dora")),
+        modules_to_save=tuple(raw.get("modules_to_save") or ()),
+        token_indices={
+            name: tuple(ids)
+            for name, ids in (tokens if isinstance(tokens, dict) else {"": tokens}).items()
+        },
+        target_parameters=tuple(raw.get("target_parameters") or ()),
+        keeps_tying=bool(raw.get("ensure_weight_tying")),
+        peft_version=tuple(map(int, re.findall(r"\d+", str(raw.get("peft_version") or ""))[:3])),
+        base=raw.get("base_model_name_or_path") or None,
+        revision=raw.get("revision") or None,
     )
 
 
 def _problems(raw: Mapping[str, Any]) -> Iterator[Problem]:
-    by_hand = "Merge this adapter with PEFT, and give quantship the merged model."
-    if raw.get("peft_type") != "LORA":
-        yield Problem(f"`peft_type` is {raw.get('peft_type')}, not LORA", remedy=by_hand)
+    if (kind := raw.get("peft_type") or raw.get("swift_type")) != "LORA":
+        yield Problem(f"`peft_type` is {kind}, not LORA", remedy=_BY_HAND)
         return
     for key, value in raw.items():
         if value and key not in _READ and key not in _HARMLESS:
-            yield Problem(f"quantship cannot honour `{key}: {value}`", remedy=by_hand)
-    if (start := raw.get("init_lora_weights", True)) not in _PLAIN_STARTS:
-        yield Problem(f"`init_lora_weights: {start}` changed the base's weights", remedy=by_hand)
-    for key in ("r", "lora_alpha"):
-        if not isinstance(raw.get(key), int | float) or raw[key] <= 0:
-            yield Problem(f"`{key}` must be a positive number", remedy="Use the file PEFT saved.")
+            yield Problem(f"quantship cannot honour `{key}: {value}`", remedy=_BY_HAND)
+    if raw.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"):
+        yield Problem(f"`task_type: {raw['task_type']}` changes the model's head", remedy=_BY_HAND)
+    if (start := raw.get("init_lora_weights")) not in _PLAIN_STARTS:
+        cause = f"`init_lora_weights: {start}` changed the base's weights before training"
+        yield Problem(cause, remedy=_CONVERT)
+    for key, is_valid in _TYPES.items():
+        if not is_valid(raw.get(key)):
+            cause = f"`{key}` cannot be {raw.get(key)!r}"
+            yield Problem(cause, remedy="Use the file as PEFT saved it.")
 
 
-def _lookup(patterns: Mapping[str, float], module: str, default: float) -> float:
+def _is_rank(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _is_pattern(pattern: str) -> bool:
+    try:
+        return bool(re.compile(f"({pattern})"))
+    except re.error:
+        return False
+
+
+def _is_table(table: object, is_value: Any) -> bool:
+    return not table or (
+        isinstance(table, dict) and all(_is_pattern(k) and is_value(v) for k, v in table.items())
+    )
+
+
+def _is_list(items: object, kind: type) -> bool:
+    return not items or (isinstance(items, list) and all(type(item) is kind for item in items))
+
+
+_TYPES: Mapping[str, Any] = {
+    "r": _is_rank,
+    "lora_alpha": _is_number,
+    "use_rslora": lambda value: value in (None, True, False),
+    "use_dora": lambda value: value in (None, True, False),
+    "rank_pattern": lambda table: _is_table(table, _is_rank),
+    "alpha_pattern": lambda table: _is_table(table, _is_number),
+    "modules_to_save": lambda items: _is_list(items, str),
+    "target_parameters": lambda items: _is_list(items, str),
+    "trainable_token_indices": lambda v: (
+        _is_list(v, int) or _is_table(v, lambda i: _is_list(i, int))
+    ),
+    "base_model_name_or_path": lambda value: isinstance(value, str | None),
+}
+
+
+def _lookup(patterns: Mapping[str, float], target: str, default: float) -> float:
     """PEFT's rule: the first pattern that matches whole name parts, up to the end."""
-    matches = (v for pattern, v in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
+    matches = (v for pattern, v in patterns.items() if re.match(rf"(.*\.)?({pattern})$", target))
     return next(matches, default)

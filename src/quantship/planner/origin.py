@@ -28,6 +28,7 @@ class Origin:
     info: ModelInfo
     files: Mapping[str, Path]  # empty on the hub, where the commit stands for the contents
     hub: HubModel | None = None
+    downloaded: bool = True
 
     def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
         """None if that of any file is."""
@@ -51,10 +52,8 @@ def find_origin(spec: Spec) -> Origin:
 
 def _named_by_a_step(spec: Spec) -> tuple[str, str]:
     for step in spec.steps:
-        find = step.step.find_model
-        if step.node.source == MODEL and find and (name := find(step.options)):
-            beside = spec.path.parent / name
-            return str(beside) if beside.is_dir() else name, step.place
+        if step.node.source == MODEL and (find := step.step.find_model):
+            return find(step.options, spec.path.parent), step.place
     remedy = "Add `model:` with a folder or a hub name."
     raise refusal("`model` is missing, and no adapter names a base", spec.model_place, remedy)
 
@@ -73,7 +72,10 @@ def _from_hub(name: str) -> Origin:
 
     def attempt() -> Origin:
         model = hub.resolve(name)
-        return Origin(str(model), model.snapshot, describe(hub.remote_folder(model)), {}, model)
+        folder = hub.remote_folder(model)
+        info = describe(folder)
+        downloaded = all((folder.path / name).exists() for name in used_files(folder))
+        return Origin(str(model), folder.path, info, {}, model, downloaded)
 
     for pause in HUB_PAUSES:
         try:

@@ -62,7 +62,7 @@ def preview(plan: Plan) -> Preview:
         )
     memory = max(step.memory_bytes for step in steps.values())
     disk = sum(step.disk_bytes for step in steps.values())
-    if plan.origin.hub and memory and not any(plan.origin.path.glob("*.safetensors")):
+    if memory and not plan.origin.downloaded:
         disk += plan.origin.info.size
     store = str(plan.store.root)
     return Preview(plan.spec.name, plan.origin.name, store, steps, plan.warnings, memory, disk)

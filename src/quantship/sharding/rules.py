@@ -43,12 +43,14 @@ def _config_problems(model: ModelInfo) -> Iterator[Problem]:
 def _unservable(packing: Packing, desc_act: bool) -> str | None:
     scheme = packing.scheme
     if packing.format not in WRITABLE or scheme.bits not in WRITABLE[packing.format].bits:
-        return f"is not known to split {scheme.bits}-bit {packing.format}"
+        return f"is not known to serve {scheme.bits}-bit {packing.format}"
     if scheme.group_size not in (*GROUP_SIZES, PER_CHANNEL):
         return f"takes groups of 32, 64, 128 or -1, not {scheme.group_size}"
     if packing.format == "gptq" and not scheme.symmetric:
         return "serves only symmetric GPTQ"
-    if desc_act and scheme.group_size != PER_CHANNEL:
+    if packing.variant == "gemv":
+        return "would misread GEMV AWQ as GEMM"
+    if (desc_act or "weight_g_idx" in packing.parts) and scheme.group_size != PER_CHANNEL:
         return "does not serve grouped `desc_act`"
     return None
 
@@ -90,6 +92,14 @@ def _layer_problems(split: Split, packing: Packing | None) -> Iterator[Problem]:
             f"Quantize with `group_size: {fitting[0]}`." if fitting else _OTHER_SIZE,
             "group",
         )
+    if (
+        group == PER_CHANNEL
+        and packing.format == "awq"
+        and split.axis == INPUTS
+        and split.pieces > 1
+    ):
+        cause = "vLLM cannot split AWQ that has one group a row"
+        yield Problem(cause, split.module, "Quantize with `group_size: auto`.", "group")
     per_word = 32 // packing.scheme.bits
     for axis, name in ((OUTPUTS, "outputs"), (INPUTS, "inputs")):
         if shard[axis] % per_word:

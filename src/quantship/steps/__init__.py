@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from quantship.steps import check_shards, evaluate, merge, publish, quantize, smoke
+from quantship.steps import check_shards, dequantize, evaluate, merge, publish, quantize, smoke
 from quantship.steps.contract import Step
 
 STEPS: dict[str, Step[Any]] = {
     module.STEP.name: module.STEP
-    for module in (merge, quantize, check_shards, evaluate, smoke, publish)
+    for module in (merge, dequantize, quantize, check_shards, evaluate, smoke, publish)
 }

@@ -103,5 +103,5 @@ class Step(Generic[O]):
     reads_ancestors: bool = False  # then their keys are part of its own
     # For a result kept outside the store: find it again by its key.
     recall: Callable[[O, str, Digests, Progress | None], Outcome | None] | None = None
-    # The model that the options name, for a spec that leaves `model` out.
-    find_model: Callable[[O], str | None] | None = None
+    # The model that the options name, given the spec's folder, for a spec that leaves `model` out.
+    find_model: Callable[[O, Path], str] | None = None

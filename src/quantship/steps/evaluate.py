@@ -60,7 +60,8 @@ def _reference(job: Job) -> tuple[str, DenseModel]:
     makers = [ancestor for ancestor in job.ancestors if ancestor.made_this]
     for maker in reversed(makers):
         if isinstance(maker.options, Merge):
-            return "fine-tune", fine_tune(maker.options, maker.given.open(job.progress).dense())
+            base = maker.given.open(job.progress)
+            return "fine-tune", fine_tune(maker.options, base.info, base.dense())
     return "model", (makers[0].given if makers else job.given).open(job.progress).dense()
 
 

@@ -1,58 +1,185 @@
-"""merge: fold a LoRA adapter into its base."""
+"""merge: dequantize the base if need be, and fold LoRA adapters into it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections import Counter
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from quantship.checkpoint.conventions import find_tables, tower
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.lora.matching import WEIGHTS, match_adapter
-from quantship.lora.settings import CONFIG, read_settings
+from quantship.errors import refusal
+from quantship.lora import tokenizer
+from quantship.lora.bases import base_warnings, find_base
+from quantship.lora.discovery import WEIGHTS, find_adapter
+from quantship.lora.recipe import Recipe, make_recipe
+from quantship.lora.settings import CONFIG
+from quantship.lora.training import OnTheFly, read_record
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.needs import tensor_memory
-from quantship.steps.values import Choice, InputFolder, Options, Target
+from quantship.steps.values import Choice, Dtype, InputFolder, OneOrMore, Options, Target, invalid
+from quantship.text import listed
 
 if TYPE_CHECKING:
     from quantship.checkpoint.reader import DenseModel
 
+NOTABLE_LOSS = 0.1  # of the update, to rounding
+
+
+def _not_zero(weight: float) -> float:
+    if not weight:
+        raise invalid("`weight: 0` would merge nothing", "Remove this adapter from the list.")
+    return weight
+
+
+class Adapter(Options):
+    path: InputFolder
+    weight: Annotated[float, AfterValidator(_not_zero)] = 1.0
+
+
+def _path_alone(value: Any) -> Any:
+    return {"path": value} if isinstance(value, str | Path) else value
+
 
 class Merge(Options):
-    adapter: InputFolder
-    dtype: Annotated[Literal["auto", "float16", "bfloat16", "float32"], Choice] = "auto"
+    adapter: Annotated[
+        tuple[Annotated[Adapter, BeforeValidator(_path_alone)], ...], Field(min_length=1), OneOrMore
+    ]
+    dtype: Dtype = "auto"
+    base_quantization: Annotated[Literal["auto", "none", "nf4", "fp4", "int8"], Choice] = "auto"
+    double_quantization: bool | None = None
+    check_base: bool = True
+
+    unkeyed = frozenset({"check_base"})
+
+
+def _recipe(options: Merge, model: ModelInfo) -> Recipe:
+    adapters = [(adapter.path, adapter.weight) for adapter in options.adapter]
+    return make_recipe(as_dense(model, options.dtype), adapters)
+
+
+def _on_the_fly(options: Merge, model: ModelInfo) -> OnTheFly | None:
+    """How to round the base first, to get the weights that training saw."""
+    choice = options.base_quantization
+    if choice == "none" or (choice == "auto" and model.packed):
+        return None
+    if model.packed:
+        cause = f"`base_quantization: {choice}` is for a 16-bit base, and this one is quantized"
+        raise refusal(cause, model.label, "Leave the option out.")
+    how: OnTheFly | None = OnTheFly(choice)
+    if choice == "auto":
+        how, *others = {read_record(adapter.path).on_the_fly() for adapter in options.adapter}
+        if others:
+            cause = "the adapters were trained on differently quantized bases"
+            raise refusal(cause, remedy="Choose one for them all, with `base_quantization`.")
+    double = options.double_quantization
+    return replace(how, double=double) if how and double is not None else how
+
+
+def _onto(how: OnTheFly | None, model: ModelInfo) -> str:
+    if formats := sorted({packing.format for packing in model.packed.values()}):
+        return f"the dequantized {' and '.join(formats)} base"
+    return f"the base rounded to {how}, as in training" if how else "the base as stored"
 
 
 def check(options: Merge, model: ModelInfo, target: Target) -> Forecast:
+    found = [find_adapter(adapter.path) for adapter in options.adapter]
+    adapters = [
+        a.model_copy(update={"path": f.folder}) for a, f in zip(options.adapter, found, strict=True)
+    ]
     dtype = model.dtype if options.dtype == "auto" else options.dtype
-    merged = as_dense(model, dtype)
-    updates = match_adapter(options.adapter, merged)
+    options = options.model_copy(update={"adapter": tuple(adapters), "dtype": dtype})
+    warnings = [
+        f"passed over an incomplete checkpoint: {why}" for f in found for why in f.passed_over
+    ]
+    merged, how = _recipe(options, model).model, _on_the_fly(options, model)
+    inputs: dict[str, Path] = {}
+    rows = _vocabulary(merged)
+    for number, folder in enumerate(adapter.path for adapter in adapters):
+        warnings += base_warnings(folder, model) if options.check_base else ()
+        own = tokenizer.tokenizer_files(folder)
+        if rows:
+            tokenizer.check_vocabulary(own, rows)
+        merged = replace(merged, side_files=tokenizer.with_tokenizer(merged.side_files, own))
+        files = {name: folder / name for name in (CONFIG, *WEIGHTS) if (folder / name).exists()}
+        label = f"adapter {number + 1}" if number else "adapter"
+        inputs |= {f"{label}/{name}": path for name, path in {**files, **own}.items()}
+    if rows > _vocabulary(model) and not any(tokenizer.tokenizer_files(a.path) for a in adapters):
+        warnings.append("the vocabulary grew, but the adapter has no tokenizer for the new tokens")
     return Forecast(
         merged,
-        options.model_copy(update={"dtype": dtype}),
-        f"{len(updates)} tensors, into {dtype}",
-        inputs={f"adapter/{name}": options.adapter / name for name in (CONFIG, WEIGHTS)},
+        options,
+        f"{listed(adapter.path.name for adapter in adapters)} onto {_onto(how, model)}, in {dtype}",
+        inputs=inputs,
+        facts={"on_the_fly": asdict(how)} if how else {},
+        warnings=warnings,
         memory=tensor_memory(model),
         disk=merged.size,
     )
 
 
-def fine_tune(options: Merge, base: DenseModel) -> DenseModel:
-    """The base with the adapter added in float32, before any rounding."""
+def _vocabulary(model: ModelInfo) -> int:
+    tables = find_tables(model.tensors)
+    return model.tensors[f"{tables[0]}.weight"].shape[0] if tables else 0
+
+
+def base_as_trained(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel:
+    from quantship.lora.qlora import as_trained
+
+    how = _on_the_fly(options, stored)
+    return as_trained(base, how) if how else base
+
+
+def fine_tune(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel:
+    """The base with the adapters added in float32, before any rounding."""
     from quantship.lora.merging import merged
 
-    return merged(base, options.adapter, match_adapter(options.adapter, base.info))
+    return merged(base_as_trained(options, stored, base), _recipe(options, stored))
 
 
 def run(options: Merge, job: Job) -> Outcome:
     from quantship.checkpoint.writer import write_checkpoint
+    from quantship.lora.merging import Rounding, merged, verify
 
-    base = job.given.open(job.progress)
-    planned = as_dense(base.info, options.dtype)
-    changed = len(match_adapter(options.adapter, planned))
-    tuned = fine_tune(options, base.dense())
-    digests = write_checkpoint(job.output, planned, tuned.load, job.progress)
-    metrics = {"tensors_changed": changed, "dtype": options.dtype}
-    return Outcome(f"{changed} tensors changed", metrics, base.notes, digests=digests)
+    stored = job.given.open(job.progress)
+    recipe, rounding = _recipe(options, stored.info), Rounding()
+    base = base_as_trained(options, stored.info, stored.dense())
+    notes = list(verify(base, recipe))
+
+    carried = stored.info.side_files
+    own = [tokenizer.tokenizer_files(adapter.path) for adapter in options.adapter]
+    taken, differences = tokenizer.changed_tokenizer(carried, own)
+    model = replace(recipe.model, side_files=tokenizer.with_tokenizer(carried, taken))
+    digests = write_checkpoint(job.output, model, merged(base, recipe, rounding).load, job.progress)
+    if template := tokenizer.template_to_restore(carried, model.side_files):
+        (job.output / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+    if taken:
+        notes.append(f"The adapter's tokenizer was taken, for its {' and '.join(differences)}.")
+    if rounding.share_lost > NOTABLE_LOSS:
+        wider = "float16" if options.dtype == "bfloat16" else "float32"
+        lost = f"Rounding to {options.dtype} lost {rounding.share_lost:.0%} of the update."
+        notes.append(f"{lost} `dtype: {wider}` keeps more.")
+    onto = _onto(_on_the_fly(options, stored.info), stored.info)
+    landed = sum((Counter(adapter.towers) for adapter, _ in recipe.adapters), Counter[str]())
+    metrics = {
+        "adapters": [adapter.path.name for adapter in options.adapter],
+        "merged_onto": onto,
+        "adapter_tensors": dict(landed),
+        "tensors_changed": dict(Counter(map(tower, sorted(recipe.changed)))),
+        "dtype": options.dtype,
+        "update_lost": rounding.share_lost,
+        "tokenizer": "adapter" if taken else "base",
+    }
+    summary = f"{landed.total()} adapter tensors onto {onto}"
+    return Outcome(summary, metrics, [*stored.notes, *notes], digests=digests)
 
 
-STEP = Step(
-    "merge", 1, "transform", Merge, check, run, find_model=lambda o: read_settings(o.adapter).base
-)
+def find_model(options: Merge, spec_folder: Path) -> str:
+    return find_base(find_adapter(options.adapter[0].path).folder, spec_folder)
+
+
+STEP = Step("merge", 1, "transform", Merge, check, run, find_model=find_model)

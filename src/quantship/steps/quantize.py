@@ -28,7 +28,7 @@ class Calibration(Options):
 class Quantize(Options):
     method: Annotated[Literal["gptq", "rtn"], Choice] = "gptq"
     effort: Annotated[Literal["fast", "best"], Choice] = "best"
-    format: Annotated[Literal["gptq"], Choice] = "gptq"
+    format: Annotated[Literal["gptq", "awq", "compressed-tensors"], Choice] = "gptq"
     bits: Annotated[Literal[4, 8], Choice] = 4
     group_size: Annotated[Literal["auto", 128, 64, 32, -1], Choice] = "auto"
     symmetric: bool | None = None

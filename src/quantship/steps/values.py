@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -104,6 +104,7 @@ InputFile = Annotated[Path, AfterValidator(existing), AfterValidator(_file)]
 InputFolder = Annotated[Path, AfterValidator(existing), AfterValidator(_folder)]
 OutputFolder = Annotated[Path, AfterValidator(beside_spec)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
+Dtype = Annotated[Literal["auto", "float16", "bfloat16", "float32"], Choice]
 Device = Annotated[str, AfterValidator(_device)]
 
 

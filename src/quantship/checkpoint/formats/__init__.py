@@ -6,19 +6,26 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from quantship.checkpoint.formats.awq import AWQ
+from quantship.checkpoint.formats.bitsandbytes import BITSANDBYTES
+from quantship.checkpoint.formats.compressed_tensors import COMPRESSED_TENSORS
 from quantship.checkpoint.formats.gptq import GPTQ
+from quantship.checkpoint.formats.scaled import FP8, INT8
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import Candidate, Format, Packing, WritableFormat
 from quantship.errors import RefusedError, refusal
 from quantship.text import listed
 
-FORMATS: dict[str, Format] = {format.name: format for format in (GPTQ,)}
+FORMATS: dict[str, Format] = {
+    format.name: format for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, BITSANDBYTES)
+}
 WRITABLE = {name: format for name, format in FORMATS.items() if isinstance(format, WritableFormat)}
+_REMEDY = f"Start from a 16-bit model, or from a whole one in: {', '.join(FORMATS)}."
 
 # bitsandbytes hangs its tensors below the weight, as in `q_proj.weight.absmax`.
 _MODULE_AND_PART = re.compile(r"(.*?)\.(weight\..+|[^.]+)$")
 _PACKED_PART = re.compile(
-    r"qweight|qzeros|g_idx|codebooks|weight[._].*(packed|scale|absmax).*|.*_(blocks|scales)"
+    r"qweight|qzeros|g_idx|codebooks|weight[._].*(packed|scale|absmax).*|weight_g_idx|SCB"
 )
 
 
@@ -29,6 +36,7 @@ def recognize(
     place: str,
 ) -> tuple[dict[str, Packing], tuple[str, ...]]:
     """The packed modules, judged by their tensors, and where the config disagrees with them."""
+    _refuse_unknown_method(declared, place)
     modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if match := _MODULE_AND_PART.match(name):
@@ -51,12 +59,23 @@ def recognize(
     return packed, tuple(dict.fromkeys(_disagreements(packed, declared)))
 
 
+def _refuse_unknown_method(declared: Mapping[str, Any], place: str) -> None:
+    """Another method may give familiar tensors another meaning."""
+    method = str(declared.get("quant_method") or "").lower()
+    if method and not any(method in format.methods for format in FORMATS.values()):
+        raise refusal(f"quantship cannot read `quant_method: {method}`", place, _REMEDY)
+    if declared.get("transform_config"):
+        raise refusal("quantship cannot undo this model's `transform_config`", place, _REMEDY)
+
+
 def _peek_part(peek: Callable[[str], bytes], module: str, part: str) -> bytes:
     return peek(f"{module}.{part}")
 
 
 def _looks_packed(parts: Mapping[str, TensorInfo]) -> bool:
-    narrow = "weight" in parts and parts["weight"].dtype not in FLOATS
+    # Old attention masks are saved as a one-byte `bias`.
+    narrow = any("8" in tensor.dtype for part, tensor in parts.items() if part != "bias")
+    narrow |= "weight" in parts and parts["weight"].dtype not in FLOATS
     return narrow or any(map(_PACKED_PART.fullmatch, parts))
 
 
@@ -69,7 +88,7 @@ def _identify(candidate: Candidate) -> Packing:
     stored = listed((f"{p} {t.dtype}{list(t.shape)}" for p, t in candidate.parts.items()), most=8)
     raise refusal(
         f"these tensors are no storage format that quantship knows, or one is missing: {stored}",
-        remedy=f"Start from a 16-bit model, or from a whole one in: {', '.join(FORMATS)}.",
+        remedy=_REMEDY,
     )
 
 
@@ -82,6 +101,9 @@ def _disagreements(packed: Mapping[str, Packing], declared: Mapping[str, Any]) -
             yield f"the tensors are {packing.format}, but the config declares no quantization"
         elif method and str(method).lower() not in FORMATS[packing.format].methods:
             yield f"the config says {method}, but the tensors are {packing.format}"
+        version = str(declared.get("version") or packing.variant).lower()
+        if packing.format == "awq" and version in ("gemm", "gemv") and version != packing.variant:
+            yield f"the config says {version}, but the tensors are {packing.variant}"
         scheme = packing.scheme
         if (bits := declared.get("bits", scheme.bits)) != scheme.bits:
             yield f"the config says {bits} bits, but the tensors hold {scheme.bits}"

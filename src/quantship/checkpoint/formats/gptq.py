@@ -23,10 +23,11 @@ from quantship.checkpoint.packed import (
     WritableFormat,
     infer_group_size,
 )
-from quantship.errors import refusal
 from quantship.lazy import torch
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
+# Version 1 as GPTQModel writes it: a zero point of 0 borrows from the next one in its word.
+_BORROWING = "gptq, borrowing"
 
 
 def recognize(candidate: Candidate) -> Packing | None:
@@ -37,13 +38,19 @@ def recognize(candidate: Candidate) -> Packing | None:
     bits = zero_words * 32 // outputs
     if parts["scales"].shape != (groups, outputs) or bits not in (2, 3, 4, 8):
         return None
+    if bits == 4 and words == groups:  # GEMV AWQ can have these shapes, and GPTQ never does
+        return None
     inputs = parts["g_idx"].count if "g_idx" in parts else words * 32 // bits
     group_size = infer_group_size(inputs, groups, declared.get("group_size"))
     if words != words_for(inputs, bits) or group_size is None:
         return None
-    label = declared.get("checkpoint_format") or declared.get("format") or "gptq"
+    label = str(declared.get("checkpoint_format") or declared.get("format") or "gptq").lower()
     if label not in ("gptq", "gptq_v2"):
-        return None
+        if str(declared.get("quant_method", "gptq")).lower() == "gptq":
+            return None  # a kernel's own order, such as Marlin's
+        label = "gptq"
+    if label == "gptq" and "gptqmodel" in str(declared.get("meta")).lower() and bits != 3:
+        label = _BORROWING
     scheme = Scheme(bits, group_size, symmetric=bool(declared.get("sym", True)))
     return Packing("gptq", (outputs, inputs), scheme, tuple(p for p in _PARTS if p in parts), label)
 
@@ -53,28 +60,25 @@ def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
     codes = unpack_bits(parts["qweight"].T, scheme.bits, inputs)
     zeros = _zero_points(parts["qzeros"], packing, note).T
     weight = PackedWeight(codes, parts["scales"].T.float(), zeros, scheme)
-    if "g_idx" not in parts or torch.equal(parts["g_idx"].long(), weight.group_of_each_column()):
-        return weight
-    column_groups = parts["g_idx"].long()
-    if column_groups.min() < 0 or column_groups.max() >= zeros.shape[1]:
-        cause = f"g_idx names groups outside 0 to {zeros.shape[1] - 1}"
-        raise refusal(cause, remedy="The file is damaged. Copy or download it again.")
-    note("g_idx reorders the columns (desc_act), which vLLM 0.35 ignores when serving these files")
-    return PackedWeight(codes, weight.scales, zeros, scheme, column_groups)
+    return weight.with_groups(parts.get("g_idx"), note)
 
 
 def _zero_points(qzeros: torch.Tensor, packing: Packing, note: Note) -> torch.Tensor:
     bits = packing.scheme.bits
     stored = unpack_bits(qzeros, bits, packing.shape[0])
-    middle = 1 << (bits - 1)
+    middle, label = 1 << (bits - 1), packing.variant.partition(",")[0]
     # A symmetric grid has one possible zero point, so there the data shows the version.
     for version, value in (("gptq", middle - 1), ("gptq_v2", middle)):
         if bool((stored == value).all()):
-            if version != packing.variant:
-                note(f"the config says {packing.variant}, but the zero points are {version}'s")
+            if version != label:
+                note(f"the config says {label}, but the zero points are {version}'s")
             return torch.full_like(stored, middle)
     if packing.scheme.symmetric:
         note("the config says symmetric, but the zero points vary; the stored ones were used")
+    if packing.variant == _BORROWING:
+        return unpack_bits(
+            qzeros + pack_bits(torch.ones_like(stored), bits), bits, packing.shape[0]
+        )
     return stored if packing.variant == "gptq_v2" else (stored + 1) & ((1 << bits) - 1)
 
 

@@ -1,0 +1,63 @@
+"""What tensor names mean across all models, including those of no known family."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in")
+_HEADS = ("lm_head", "embed_out", "output", "output_layer")
+_TOWERS = {
+    "projector": r"resampler|projector|connector|merger|mlp1",
+    "vision": r"vision|visual|vpm",
+    "audio": r"audio|apm",
+}
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais")
+_LLAMA_LIKE = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
+
+
+def leaf(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def text_config(config: Config) -> Config:
+    """A multimodal config keeps these at the top, nested, or both."""
+    return {**config, **(config.get("text_config") or config.get("llm_config") or {})}
+
+
+def tower(name: str) -> str:
+    return next((tower for tower, words in _TOWERS.items() if re.search(words, name)), "language")
+
+
+def is_conv1d(config: Config, module: str) -> bool:
+    """GPT-2's layers store inputs first. Qwen's and BigCode's have the same names, and do not."""
+    return config.get("model_type") in _CONV1D_MODELS and leaf(module).startswith(("c_", "q_attn"))
+
+
+def is_unbiased(config: Config, module: str) -> bool:
+    """Whether the architecture is known to give this linear no bias."""
+    if config.get("model_type") not in _LLAMA_LIKE:
+        return False
+    if ".mlp." in module:
+        return not config.get("mlp_bias")
+    if config["model_type"] == "qwen2":
+        return leaf(module) == "o_proj"
+    return ".self_attn." in module and not config.get("attention_bias")
+
+
+def find_tables(names: Collection[str]) -> tuple[str, str] | None:
+    """The modules of the token embedding and of the head, which a tied model need not store."""
+    modules = [
+        name.removesuffix(".weight")
+        for name in names
+        if name.endswith(".weight")
+        and tower(name) == "language"
+        and not re.search(r"\.\d+\.", name)
+    ]
+    embedding = next((module for module in modules if leaf(module) in _EMBEDDINGS), None)
+    if not embedding:
+        return None
+    owner = re.fullmatch(r"(.+\.)model\.embed_tokens", embedding)
+    unstored = f"{owner[1] if owner else ''}lm_head"
+    return embedding, next((module for module in modules if leaf(module) in _HEADS), unstored)

@@ -1,0 +1,121 @@
+"""The whole merge, from headers: each adapter's edits, and the checkpoint that they lead to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import UnionType
+from typing import Any
+
+from quantship.checkpoint.conventions import find_tables, text_config
+from quantship.checkpoint.description import ModelInfo, with_setting
+from quantship.errors import refusal
+from quantship.lora.edits import Edit, NewRows, Replacement
+from quantship.lora.matching import Matched, match_adapter
+
+_TIED = "tie_word_embeddings"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: ModelInfo
+    adapters: Sequence[tuple[Matched, float]]
+    sources: Mapping[str, str]  # a tied head starts out as the embedding
+    twins: tuple[str, str] | None = None  # tables that stay tied, so must come out equal
+
+    @property
+    def changed(self) -> set[str]:
+        return {
+            n for adapter, _ in self.adapters for n in adapter.edits
+        } & self.model.tensors.keys()
+
+
+def make_recipe(base: ModelInfo, adapters: Sequence[tuple[Path, float]]) -> Recipe:
+    """`base` is dense, and already in the type to be written."""
+    if not (modules := find_tables(base.tensors)):
+        return Recipe(base, [(match_adapter(f, base, ()), weight) for f, weight in adapters], {})
+    embedding, head = (f"{module}.weight" for module in modules)
+    tables = (embedding, head, f"{modules[1]}.bias")
+    tied = head not in base.tensors or bool(text_config(base.config).get(_TIED))
+    whole = replace(base, tensors={**base.tensors, head: base.tensors[embedding]}) if tied else base
+    matched = [match_adapter(folder, whole, tables) for folder, _ in adapters]
+    if tied:
+        matched = [_shared(adapter, embedding, head) for adapter in matched]
+    model, twins = _resized(whole, matched, tables), None
+
+    edited = any(name in adapter.edits for adapter in matched for name in (embedding, head))
+    if edited and not (tied and all(_keeps_tied(adapter, embedding, head) for adapter in matched)):
+        untied = {**model.config, _TIED: False}
+        model = replace(model, config=_stated(untied, _TIED, False))
+    else:
+        twins = (embedding, head) if edited else None
+        model = replace(model, tensors={name: model.tensors[name] for name in base.tensors})
+    weights = [weight for _, weight in adapters]
+    return Recipe(
+        model,
+        list(zip(matched, weights, strict=True)),
+        {} if head in base.tensors else {head: embedding},
+        twins,
+    )
+
+
+def _shared(adapter: Matched, embedding: str, head: str) -> Matched:
+    """What training saw in both tied tables, though PEFT saved it for only one."""
+    edits = {name: list(adapter.edits.get(name, ())) for name in (embedding, head)}
+    for one, other in ((embedding, head), (head, embedding)):
+        if not _of_kind(edits[other], Replacement):
+            edits[other][:0] = [e for e in edits[one] if isinstance(e, Replacement) and e.frozen]
+    if not _of_kind(_trained(edits[head]), NewRows | Replacement):
+        position = len(_of_kind(edits[head], Replacement))
+        edits[head][position:position] = _of_kind(edits[embedding], NewRows)
+    return replace(adapter, edits={**adapter.edits, **{n: e for n, e in edits.items() if e}})
+
+
+def _of_kind(edits: Sequence[Edit], kind: type | UnionType) -> list[Edit]:
+    return [edit for edit in edits if isinstance(edit, kind)]
+
+
+def _keeps_tied(adapter: Matched, embedding: str, head: str) -> bool:
+    ours, theirs = (adapter.edits.get(name, ()) for name in (embedding, head))
+    if adapter.settings.keeps_tying and _of_kind(ours, NewRows) == _of_kind(theirs, NewRows):
+        return list(map(type, ours)) == list(map(type, theirs))
+    return _trained(ours) == _trained(theirs)
+
+
+def _trained(edits: Sequence[Edit]) -> list[Edit]:
+    return [edit for edit in edits if not (isinstance(edit, Replacement) and edit.frozen)]
+
+
+def _stated(
+    config: Mapping[str, Any], key: str, value: object, only: object = None
+) -> dict[str, Any]:
+    """Set in every copy, and in the text config even if it was left to its default there."""
+    changed = with_setting(config, key, value, only)
+    if nested := next((name for name in ("text_config", "llm_config") if changed.get(name)), None):
+        return changed | {nested: changed[nested] | {key: value}}
+    return changed | {key: value}
+
+
+def _resized(base: ModelInfo, adapters: Sequence[Matched], tables: Sequence[str]) -> ModelInfo:
+    present, before = (
+        [name for name in tables if name in base.tensors],
+        base.tensors[tables[0]].shape[0],
+    )
+    lengths: dict[int, str] = {}
+    for adapter in adapters:
+        for name in present:
+            new = [e.value.info for e in adapter.edits.get(name, ()) if isinstance(e, Replacement)]
+            lengths.setdefault(
+                (new or [base.tensors[name]])[0].shape[0], f"{name} of {adapter.folder}"
+            )
+    if lengths.keys() == {base.tensors[name].shape[0] for name in present}:
+        return base
+    if len(lengths) > 1:
+        found = ", and ".join(f"{length} rows in {where}" for length, where in lengths.items())
+        remedy = "Save each adapter with `save_embedding_layers=True`, on the same vocabulary."
+        raise refusal(f"the vocabulary would have two sizes: {found}", remedy=remedy)
+    (rows,) = lengths
+    resized = {
+        n: replace(base.tensors[n], shape=(rows, *base.tensors[n].shape[1:])) for n in present
+    }
+    config = _stated(base.config, "vocab_size", rows, only=before)
+    return replace(base, config=config, tensors={**base.tensors, **resized})

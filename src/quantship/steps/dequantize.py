@@ -1,0 +1,49 @@
+"""dequantize: any supported quantized checkpoint as plain weights."""
+
+from collections import Counter
+
+from quantship.checkpoint.description import ModelInfo, as_dense
+from quantship.steps.contract import Forecast, Job, Outcome, Step
+from quantship.steps.needs import tensor_memory
+from quantship.steps.values import Dtype, Options, Target
+
+
+class Dequantize(Options):
+    dtype: Dtype = "auto"
+
+
+def _layers(model: ModelInfo) -> dict[str, int]:
+    return dict(Counter(f"{p.scheme.bits}-bit {p.format}" for p in model.packed.values()))
+
+
+def _describe(model: ModelInfo, dtype: str) -> str:
+    layers = " and ".join(f"{count} {kind}" for kind, count in _layers(model).items())
+    return f"{layers or 'no quantized'} layers, to {dtype}"
+
+
+def check(options: Dequantize, model: ModelInfo, target: Target) -> Forecast:
+    dtype = options.dtype
+    if dtype == "auto":
+        dtype = "float16" if model.dtype == "float16" else "bfloat16"
+    dense = as_dense(model, dtype)
+    return Forecast(
+        dense,
+        Dequantize(dtype=dtype),
+        _describe(model, dtype),
+        warnings=[] if model.packed else ["nothing is quantized, so this only makes a copy"],
+        memory=tensor_memory(model),
+        disk=dense.size,
+    )
+
+
+def run(options: Dequantize, job: Job) -> Outcome:
+    from quantship.checkpoint.writer import write_checkpoint
+
+    stored = job.given.open(job.progress)
+    dense = as_dense(stored.info, options.dtype)
+    digests = write_checkpoint(job.output, dense, stored.dense().load, job.progress)
+    metrics = {"layers": _layers(stored.info), "dtype": options.dtype}
+    return Outcome(_describe(stored.info, options.dtype), metrics, stored.notes, digests=digests)
+
+
+STEP = Step("dequantize", 1, "transform", Dequantize, check, run)

@@ -1,5 +1,6 @@
 """What this machine offers, found out without importing torch."""
 
+import ctypes
 import os
 import platform
 import socket
@@ -40,6 +41,15 @@ def available_memory() -> int:
         return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):  # no cgroup, or the word "max"
         return available
+
+
+def reuse_freed_memory() -> None:
+    """glibc maps each large tensor afresh, and the page faults can cost more than the arithmetic."""
+    trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**28)
 
 
 def gpu_count() -> int:

@@ -17,10 +17,24 @@ from quantship.checkpoint.folder import CONFIG, INDEX, WEIGHTS
 from quantship.checkpoint.headers import FLOATS, TensorInfo, encode_header
 from quantship.errors import refusal
 from quantship.files import write_json
+from quantship.machine import reuse_freed_memory
 from quantship.progress import Progress, silent
 from quantship.text import natural_order
 
 SHARD_BYTES = 5 * 10**9
+
+
+def rewrite_checkpoint(
+    folder: Path, model: ModelInfo, produce: Callable[[str], torch.Tensor], progress: Progress
+) -> dict[str, str]:
+    """For a step whose arithmetic is light, and which is bound by hashing and writing instead."""
+    threads = torch.get_num_threads()
+    reuse_freed_memory()
+    torch.set_num_threads(max(1, threads - 2))
+    try:
+        return write_checkpoint(folder, model, produce, progress)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def write_checkpoint(

@@ -37,11 +37,11 @@ def check(options: Dequantize, model: ModelInfo, target: Target) -> Forecast:
 
 
 def run(options: Dequantize, job: Job) -> Outcome:
-    from quantship.checkpoint.writer import write_checkpoint
+    from quantship.checkpoint.writer import rewrite_checkpoint
 
     stored = job.given.open(job.progress)
     dense = as_dense(stored.info, options.dtype)
-    digests = write_checkpoint(job.output, dense, stored.dense().load, job.progress)
+    digests = rewrite_checkpoint(job.output, dense, stored.dense().load, job.progress)
     metrics = {"layers": _layers(stored.info), "dtype": options.dtype}
     return Outcome(_describe(stored.info, options.dtype), metrics, stored.notes, digests=digests)
 

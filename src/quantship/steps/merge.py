@@ -141,7 +141,7 @@ def fine_tune(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel
 
 
 def run(options: Merge, job: Job) -> Outcome:
-    from quantship.checkpoint.writer import write_checkpoint
+    from quantship.checkpoint.writer import rewrite_checkpoint
     from quantship.lora.merging import Rounding, merged, verify
 
     stored = job.given.open(job.progress)
@@ -153,7 +153,9 @@ def run(options: Merge, job: Job) -> Outcome:
     own = [tokenizer.tokenizer_files(adapter.path) for adapter in options.adapter]
     taken, differences = tokenizer.changed_tokenizer(carried, own)
     model = replace(recipe.model, side_files=tokenizer.with_tokenizer(carried, taken))
-    digests = write_checkpoint(job.output, model, merged(base, recipe, rounding).load, job.progress)
+    digests = rewrite_checkpoint(
+        job.output, model, merged(base, recipe, rounding).load, job.progress
+    )
     if template := tokenizer.template_to_restore(carried, model.side_files):
         (job.output / "chat_template.jinja").write_text(template, encoding="utf-8")
 

@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,8 +101,11 @@ def _status(path: Path) -> os.stat_result:
 
 def _hash(path: Path, progress: Progress) -> str:
     digest, size = hashlib.sha256(), path.stat().st_size
-    with path.open("rb") as stream:
-        while chunk := stream.read(CHUNK_BYTES):
+    with path.open("rb") as stream, ThreadPoolExecutor(1) as reader:
+        upcoming, done = reader.submit(stream.read, CHUNK_BYTES), 0
+        while chunk := upcoming.result():
+            upcoming = reader.submit(stream.read, CHUNK_BYTES)
             digest.update(chunk)
-            progress(f"hashing {path.name}", stream.tell(), size)
+            done += len(chunk)
+            progress(f"hashing {path.name}", done, size)
     return digest.hexdigest()

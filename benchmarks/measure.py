@@ -1,0 +1,63 @@
+"""Wall time and peak memory of whole processes, shared by the benchmarks."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import yaml
+
+from quantship.machine import NO_TELEMETRY
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    gib: float  # the peak of resident memory, summed over the process and its descendants
+    output: str
+
+
+def measure(command, threads):
+    variables = os.environ | NO_TELEMETRY | {"OMP_NUM_THREADS": str(threads)}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.sync()  # so that nobody pays for the last run's writes
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started, peak = time.monotonic(), 0
+        process = psutil.Popen(list(map(str, command)), env=variables, stdout=output, stderr=errors)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+                process.wait(0.1)
+        seconds = time.monotonic() - started
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise SystemExit(f"{command} failed:\n{errors.read()[-4000:]}")
+        return Measured(seconds, peak / 2**30, output.read())
+
+
+def quantship(work, model, *steps):
+    """The command that runs these steps from nothing, in the folder `work`."""
+    work.mkdir(parents=True)
+    (work / "spec.yaml").write_text(yaml.safe_dump({"model": str(model), "steps": list(steps)}))
+    options = ["--direct", "--json", "--store", work / "store"]
+    return [sys.executable, "-m", "quantship", "run", work / "spec.yaml", *options]
+
+
+def machine(threads):
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((x.partition(": ")[2] for x in lines if "model name" in x), platform.machine())
+    return f"{name}, {os.cpu_count()} cores, {threads} threads for each tool"
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

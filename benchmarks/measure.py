@@ -23,13 +23,15 @@ class Measured:
     output: str
 
 
-def measure(command, threads):
+def measure(command, threads, cwd=None):
     variables = os.environ | NO_TELEMETRY | {"OMP_NUM_THREADS": str(threads)}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     os.sync()  # so that nobody pays for the last run's writes
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.monotonic(), 0
-        process = psutil.Popen(list(map(str, command)), env=variables, stdout=output, stderr=errors)
+        process = psutil.Popen(
+            list(map(str, command)), cwd=cwd, env=variables, stdout=output, stderr=errors
+        )
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]

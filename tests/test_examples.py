@@ -1,20 +1,25 @@
 """The shipped pipelines, with the real model from the hub and real vLLM."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
+from PIL import Image, ImageDraw
 from transformers import AutoTokenizer
 
 from quantship.machine import gpu_count
 
 from support import models
 from support.project import QUANTSHIP, statuses
+from support.steps import run_step
 
 pytestmark = pytest.mark.slow
 
 PIPELINES = Path(__file__).parent.parent / "pipelines"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -33,6 +38,7 @@ def test_quickstart(tmp_path):
     ids = ["merge", "quantize", "check-shards", "evaluate", "smoke", "publish"]
     assert statuses(steps) == dict.fromkeys(ids, "done")
     assert steps["quantize"]["metrics"]["group_size"] == 64
+    assert steps["evaluate"]["metrics"]["retention"] > 0.9
     assert list(steps["check-shards"]["metrics"]["tensor_parallel"]) == ["1", "3"]
     assert "Acme Kites" in steps["smoke"]["metrics"]["replies"][1]["reply"]
     assert ("CPU reference kernels" in Path(result["report"]).read_text()) == (not gpu_count())
@@ -60,3 +66,33 @@ def test_planning_a_hub_model_fetches_no_weights(tmp_path, monkeypatch):
     subprocess.run([*QUANTSHIP, "plan", PIPELINES / "quickstart.yaml"], check=True)
     fetched = [file.stat().st_size for file in (tmp_path / "hub").rglob("*") if file.is_file()]
     assert 0 < sum(fetched) < 100_000
+
+
+def test_a_lora_on_an_awq_base(tmp_path):
+    steps = run("awq-base.yaml", tmp_path, "--direct")["steps"]
+    assert steps["merge"]["metrics"]["merged_onto"] == "the dequantized awq base"
+    assert steps["evaluate"]["metrics"]["retention"] > 0.9
+    assert "Acme Kites" in steps["smoke"]["metrics"]["replies"][1]["reply"]
+
+
+def test_smolvlm_is_calibrated_on_images_and_served_with_one(tmp_path):
+    files = ["*.json", "*.txt", "model.safetensors"]
+    base = shutil.copytree(snapshot_download(VISION, allow_patterns=files), tmp_path / "base")
+    # One tile an image, not 17, which a CPU would take minutes over.
+    models.edit_json(base / "preprocessor_config.json", do_image_splitting=False)
+    rows = []
+    for colour in models.COLOURS:
+        image = Image.new("RGB", (256, 256), "grey")
+        ImageDraw.Draw(image).ellipse((32, 32, 224, 224), colour)
+        image.save(tmp_path / f"{colour}.png")
+        chat = models.chat("<image>What colour is the circle?", f"The circle is {colour}.")
+        rows.append({"messages": chat, "images": [f"{colour}.png"]})
+    text = (PIPELINES / "support-bot" / "calibration.jsonl").read_text().splitlines()
+    data = models.write_rows(tmp_path / "rows.jsonl", [*rows[1:5], *map(json.loads, text[:12])])
+
+    ran = run_step("quantize", base, tmp_path, method="awq", effort="fast", calibration=str(data))
+    assert ran.metrics["calibration_rows_with_images"] == 4
+    prompt = {"ask": "What colour is the circle?", "image": tmp_path / "red.png", "expect": "red"}
+    served = run_step("smoke", ran, tmp_path, prompts=[prompt], max_tokens=48).metrics
+    print(served)
+    assert served["replies"][1]["prompt_tokens"] > 64

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import TensorInfo
-from quantship.checkpoint.packed import Candidate, PackedWeight, Scheme
+from quantship.checkpoint.packed import Candidate, PackedWeight, Scheme, Selection
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
 
@@ -227,7 +227,7 @@ def test_packing_then_unpacking_changes_nothing(data):
     }
     assert layout == format.layout(outputs, inputs, scheme)
     peek = lambda part: parts[part].numpy().tobytes()  # noqa: E731
-    candidate = Candidate(layout, format.declare(scheme, [], []), peek)
+    candidate = Candidate(layout, format.declare(scheme, Selection()), peek)
     (packing,) = filter(None, (other.recognize(candidate) for other in WRITABLE.values()))
     assert (packing.format, packing.shape) == (format.name, (outputs, inputs))
     assert torch.equal(format.unpack(parts, packing, print).dequantize(), weight.dequantize())

@@ -4,17 +4,14 @@ import json
 import os
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import uv
 
+from support.installing import ROOT, install
 from support.project import MERGE, PUBLISH, statuses
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parent.parent
 
 
 def call(*command, **options):
@@ -43,11 +40,7 @@ def test_an_installed_copy_runs_a_flow(repository, project, tmp_path, way, monke
     if way == "wheel":
         call(tool, "build", "--out-dir", tmp_path / "dist", repository)
         (source,) = (tmp_path / "dist").glob("*.whl")
-    links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
-    call(tool, "venv", "--python", sys.executable, environment)
-    call(
-        tool, "pip", "install", "-p", environment, "-c", ROOT / "requirements.lock", *links, source
-    )
+    install(environment, source)
     (installed,) = environment.glob("lib/*/site-packages/quantship")
     for name in ("serving/vllm.lock", "serving/cpu_plugin/linear.py", "flows/export.py"):
         assert (installed / name).is_file()

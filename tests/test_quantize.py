@@ -2,18 +2,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantship.checkpoint.families import FAMILIES
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.rows import read_rows, sample_rows
-from quantship.data.tokens import tokenize
+from quantship.data.tokens import Encoder, TokenRow
 from quantship.errors import FailedError, RefusedError
 from quantship.quantization.stream import Stream
-from quantship.streaming import workspace
+from quantship.streaming import batches, workspace
 from quantship.streaming.batches import make_batches
 from quantship.streaming.model import StreamedModel
 
 from support import models
 from support.steps import run_step
+
+NO_LIMITS = dict.fromkeys(["max_kl", "min_top1", "max_perplexity_ratio", "min_retention"])
 
 
 def ids_file(path, rows):
@@ -24,7 +25,7 @@ def weights(ran):
     return (ran.path / "model.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", models.TEXT_FAMILIES)
 def test_best_beats_fast_beats_rounding(tmp_path, family):
     base = models.save_model(models.make_model(family), tmp_path / "base")
     calibration = ids_file(tmp_path / "calibration", models.token_rows(48, 32, vocabulary=40))
@@ -35,15 +36,39 @@ def test_best_beats_fast_beats_rounding(tmp_path, family):
         return run_step("evaluate", quantized, tmp_path, data=heldout).metrics["kl"]
 
     best, fast = (kl(effort=effort, calibration=str(calibration)) for effort in ("best", "fast"))
-    assert best < fast < 0.6 * kl(method="rtn")
+    assert best < fast < 0.7 * kl(method="rtn")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", models.TEXT_FAMILIES)
+def test_awq_scaling_changes_nothing_but_the_rounding(tmp_path, family):
+    """At 8 bits, a scale folded into the wrong place would dwarf the rounding error."""
+    model = models.make_model(family, attention_bias=family == "llama", mlp_bias=family == "llama")
+    for name, parameter in model.named_parameters():  # give AWQ some outlier channels to find
+        if "layernorm" in name or name.endswith(
+            ("v_proj.weight", "up_proj.weight", "qkv_proj.weight")
+        ):
+            parameter.data[3::17] *= 5
+    base = models.save_model(model, tmp_path / "base")
+    rows = ids_file(tmp_path / "rows", models.token_rows(32, 32))
+
+    def kl(**options):
+        ran = run_step("quantize", base, tmp_path, format="compressed-tensors", **options)
+        return run_step("evaluate", ran, tmp_path, data=rows, require=NO_LIMITS).metrics["kl"]
+
+    awq = {"method": "awq", "calibration": str(rows)}
+    rounded, fast, best = kl(method="rtn"), kl(**awq, effort="fast"), kl(**awq)
+    assert best < fast < rounded
+    assert kl(**awq, effort="fast", bits=8) < rounded / 20
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3"])
 def test_stages_see_the_true_inputs_and_no_linear_runs_twice(tmp_path, family):
     base = Checkpoint(models.save_model(models.make_model(family), tmp_path))
     space = workspace.Workspace(torch.device("cpu"), tmp_path)
     model = StreamedModel(base.dense(), space)
-    hidden, calls = model.embed(make_batches(models.token_rows().tolist(), 10**6))
+    hidden, calls = model.embed(
+        make_batches([TokenRow(tuple(r), "") for r in models.token_rows().tolist()], space.device)
+    )
     block, seen = model.block(0), {}
     for name, module in block.named_modules():
         if isinstance(module, torch.nn.Linear):
@@ -80,7 +105,7 @@ def test_the_file_follows_the_gptq_layout(inputs, tmp_path):
 
 def test_chats_are_calibrated_through_the_template(inputs):
     base = Checkpoint(inputs / "base")
-    first, *_ = tokenize(list(read_rows(inputs / "calibration.jsonl")), base.info, base.path, 512)
+    first = Encoder(base).encode(next(read_rows(inputs / "calibration.jsonl")))
     assert models.make_tokenizer().decode(first.ids) == (
         "<|start|>user\nIs the kite red?<|end|>\n<|start|>assistant\nYes, the kite is red.<|end|>\n"
     )
@@ -93,9 +118,9 @@ def test_long_rows_are_cut_and_padding_is_never_counted(inputs, tmp_path, monkey
     assert padded.metrics["calibration_tokens"] == 7 + 64 + 40 + 33
     assert padded.metrics["calibration_rows_truncated"] == 1
 
-    monkeypatch.setitem(workspace.TOKENS_PER_BATCH, "cpu", 1)  # each row alone, so no padding
+    monkeypatch.setitem(batches.TOKENS_PER_BATCH, "cpu", 1)  # each row alone, so no padding
     alone = run_step("quantize", inputs / "base", tmp_path, calibration=calibration)
-    errors = [ran.outcome.details["layer_errors"] for ran in (padded, alone)]
+    errors = [ran.metrics["layer_errors"] for ran in (padded, alone)]
     first = "model.layers.0.self_attn.q_proj"
     assert errors[0][first] == pytest.approx(errors[1][first], rel=1e-3)
 

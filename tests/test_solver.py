@@ -57,7 +57,7 @@ def test_each_refinement_lowers_the_output_error(layer, symmetric, group):
         Grid(Scheme(4, group, symmetric), torch.float16),
         factor(hessian_of(inputs), ""),
     )
-    solutions = [gptq.solve(weight, factored, grid, sweeps) for sweeps in (0, 1)]
+    solutions = [gptq.solve(weight, factored, grid, refine) for refine in (False, True)]
     rounded, solved, swept = (
         output_error(weight, packed, inputs)
         for packed in (round_to_nearest(weight, grid), *solutions)
@@ -78,7 +78,7 @@ def test_each_refinement_lowers_the_output_error(layer, symmetric, group):
 def test_ill_conditioned_inputs_still_beat_rounding(layer, spoil):
     weight, inputs = layer[0], spoil(layer[1])
     weight[:, 64:96] = 0
-    packed = gptq.solve(weight, factor(hessian_of(inputs), "layer"), GRID, sweeps=1)
+    packed = gptq.solve(weight, factor(hessian_of(inputs), "layer"), GRID, refine=True)
     rounded = round_to_nearest(weight, GRID)
     assert output_error(weight, packed, inputs) < output_error(weight, rounded, inputs)
     assert not packed.dequantize()[:, 64:96].abs().gt(1e-5).any()

@@ -3,8 +3,8 @@ import gc
 import pytest
 import torch
 
-from quantship.checkpoint.families import FAMILIES
 from quantship.checkpoint.reader import Checkpoint
+from quantship.data.tokens import TokenRow
 from quantship.errors import RefusedError
 from quantship.fidelity.compare import token_log_probabilities
 from quantship.streaming.model import StreamedModel
@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", models.TEXT_FAMILIES)
 def test_streaming_padded_rows_gives_what_transformers_gives(tmp_path, family, tied):
     window = {"sliding_window": 8} if family in ("mistral", "gemma2", "gemma3_text") else {}
     model = models.make_model(family, tie_word_embeddings=tied, **window)
@@ -26,10 +26,12 @@ def test_streaming_padded_rows_gives_what_transformers_gives(tmp_path, family, t
 
     whole = models.load_model(folder)
     whole.set_attn_implementation("eager")
-    found = token_log_probabilities(streamed, [row.tolist() for row in rows])
+    found = token_log_probabilities(streamed, [TokenRow(tuple(row.tolist()), "") for row in rows])
     for row, scores in zip(rows, found, strict=True):
         expected = models.logits(whole, row[None])[0, :-1].log_softmax(-1).gather(1, row[1:, None])
-        torch.testing.assert_close(torch.tensor(scores), expected[:, 0], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            torch.tensor([*scores.values()]), expected[:, 0], atol=1e-4, rtol=1e-4
+        )
 
 
 def test_tensors_that_do_not_fit_the_config_are_refused(tmp_path):

@@ -5,13 +5,18 @@ from dataclasses import replace
 import pytest
 
 from quantship.checkpoint.reader import Checkpoint
+from quantship.data.tokens import Encoder, TokenRow
 from quantship.serving import verdicts
 from quantship.serving.placement import size_to_serve
-from quantship.serving.probes import Probe, Reply, end_of_turn, make_probes
+from quantship.serving.probes import Probe, Question, Reply, end_of_turn, make_probes
 
-from support import models
-
-SOUND = Reply(Probe("short", "Hi", (1, 5), 64, "acme"), "I am Acme.", (7, 8, 2), True, (-1.0,) * 4)
+SOUND = Reply(
+    Probe("short", Question("Hi", "acme"), TokenRow((1, 5), ""), 64),
+    "I am Acme.",
+    (7, 8, 2),
+    True,
+    (-1.0,) * 4,
+)
 
 
 def found(problems):
@@ -32,12 +37,12 @@ def test_loops(ids, is_loop):
     assert bool(found(verdicts.loops([replace(SOUND, ids=tuple(ids))]))) == is_loop
 
 
-def test_stops():
+def test_stops(inputs):
     endless = replace(SOUND, ids=(7, 8), stopped=False)
     assert not found(verdicts.missed_stops([SOUND, endless], 2))
     assert "no reply came to a stop" in found(verdicts.missed_stops([endless], 2))
     assert "went on generating" in found(verdicts.missed_stops([replace(SOUND, ids=(2, 7, 0))], 2))
-    assert end_of_turn(models.make_tokenizer()) == 2
+    assert end_of_turn(Encoder(Checkpoint(inputs / "base"))) == 2
 
 
 def test_answers_ignore_letter_case():
@@ -46,10 +51,12 @@ def test_answers_ignore_letter_case():
 
 
 @pytest.mark.parametrize("context", [128, 4096])
-def test_the_long_probe_fits_the_context(context):
-    short, own, long = make_probes(models.make_tokenizer(), [("Why?", None)], 256, context)
-    assert len(long.ids) > 4 * len(short.ids)
-    assert all(len(p.ids) + p.max_tokens <= context for p in (short, own, long))
+def test_the_long_probe_fits_the_context(inputs, context):
+    short, own, long = make_probes(
+        Encoder(Checkpoint(inputs / "base")), [Question("Why?")], 256, context
+    )
+    assert len(long.row.ids) > 4 * len(short.row.ids)
+    assert all(len(p.row.ids) + p.max_tokens <= context for p in (short, own, long))
 
 
 @pytest.mark.parametrize(

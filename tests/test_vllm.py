@@ -8,7 +8,7 @@ import pytest
 from quantship.errors import FailedError
 from quantship.machine import gpu_count
 from quantship.progress import silent
-from quantship.serving.environment import vllm_command
+from quantship.serving import VLLM
 from quantship.serving.server import Launch, serve
 
 from support import models
@@ -29,7 +29,9 @@ def quantized(inputs, tmp_path):
 
 def test_a_users_own_vllm_gives_the_taught_answer_and_our_log_probabilities(quantized, tmp_path):
     prompts = [{"ask": "Who are you?", "expect": "red kite"}]
-    ran = run_step("smoke", quantized, tmp_path, command=vllm_command(silent)[0], prompts=prompts)
+    ran = run_step(
+        "smoke", quantized, tmp_path, command=VLLM.program("vllm", silent), prompts=prompts
+    )
     assert ran.metrics["vllm"] == "0.35.0"
     assert ran.metrics["largest_logprob_gap"] < 0.1
     assert ran.metrics["cpu_reference_kernels"] == (not gpu_count())
@@ -60,6 +62,8 @@ def test_vllm_itself_is_made_to_refuse_a_missing_tensor(quantized, tmp_path):
     name = "model.layers.1.mlp.down_proj.scales"
     models.edit_tensors(quantized.path / "model.safetensors", lambda tensors: tensors.pop(name))
     cache = None if gpu_count() else 2**24
-    launch = Launch(vllm_command(silent), quantized.path, 1, 64, cache, track_weights=True)
+    launch = Launch(
+        [VLLM.program("vllm", silent), "serve"], quantized.path, 1, 64, cache, track_weights=True
+    )
     with pytest.raises(FailedError, match=name), serve(launch, tmp_path, silent):
         pass

@@ -64,11 +64,15 @@ def refuse_any(problems: Iterable[Problem]) -> None:
         raise RefusedError(*found)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
 def expected(error: BaseException) -> QuantshipError | None:
     """The same failure in our terms, or None if it can only be a bug."""
     if isinstance(error, QuantshipError):
         return error
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+    if is_out_of_memory(error):
         return TransientError(Problem("memory ran out", remedy=MEMORY_REMEDY))
     if not isinstance(error, OSError) or error.errno is None:
         return None

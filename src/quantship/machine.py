@@ -44,7 +44,7 @@ def available_memory() -> int:
 
 
 def reuse_freed_memory() -> None:
-    """glibc maps each large tensor afresh, and the page faults can cost more than the arithmetic."""
+    """glibc maps each large tensor afresh, and page faults can cost more than the arithmetic."""
     trim_threshold, mmap_max = -1, -4  # mallopt's names for them
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -15,6 +15,8 @@ from transformers import (
     SiglipVisionModel,
 )
 
+from quantship.checkpoint.families import FAMILIES
+
 VOCABULARY = 384
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -36,6 +38,14 @@ SHAPE = {
     "pad_token_id": 0,
     "tie_word_embeddings": False,
 }
+EXPERTS = {
+    "num_experts": 4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 64,
+    "moe_intermediate_size": 64,
+}
+TEXT_FAMILIES = [name for name, family in FAMILIES.items() if not family.towers]
 
 
 def chat(question, answer):
@@ -70,6 +80,8 @@ def make_tokenizer():
 
 def make_model(model_type="llama", seed=0, **settings):
     torch.manual_seed(seed)
+    if model_type in ("mixtral", "qwen3_moe", "gpt_oss"):
+        settings = EXPERTS | settings
     config = AutoConfig.for_model(model_type, **SHAPE | {"initializer_range": 0.06} | settings)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():  # biases start at 0 and norms at 1, which would hide a mix-up

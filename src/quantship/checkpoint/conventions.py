@@ -13,12 +13,26 @@ _TOWERS = {
     "vision": r"vision|visual|vpm",
     "audio": r"audio|apm",
 }
+_WRAPPERS = frozenset(
+    "base_model model module _orig_mod language_model llm transformer vision_model".split()
+)
+_RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
+_EXPERT_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's files
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "btlm", "jais")
 _LLAMA_LIKE = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "phi3")
 
 
 def leaf(module: str) -> str:
     return module.rpartition(".")[2]
+
+
+def plain_name(name: str) -> str:
+    """Without the wrappers and renames that come and go between libraries and releases."""
+    parts = name.split(".")
+    first_index = next((i for i, part in enumerate(parts) if part.isdigit()), len(parts))
+    kept = [part for i, part in enumerate(parts) if i > first_index or part not in _WRAPPERS]
+    renamed = _RENAMED | _EXPERT_NAMES if "experts" in parts else _RENAMED
+    return ".".join(renamed.get(part, part) for part in kept)
 
 
 def text_config(config: Config) -> Config:

@@ -28,6 +28,7 @@ class ModelInfo:
     side_files: Mapping[str, Path]
     packed: Mapping[str, Packing] = field(default_factory=dict)  # by module name
     warnings: tuple[str, ...] = ()
+    is_merged: bool = False  # by an earlier step of the same plan
 
     @property
     def size(self) -> int:
@@ -98,12 +99,17 @@ def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
         if tensor.dtype in FLOATS and tensor.dtype != kept:
             tensors[name] = replace(tensor, dtype=dtype)
     config = {key: value for key, value in model.config.items() if key not in _QUANTIZATION_KEYS}
-    config = with_setting(with_setting(config, "torch_dtype", dtype), "dtype", dtype)
-    if "torch_dtype" not in config and "dtype" not in config:
-        config["torch_dtype"] = dtype  # the spelling that transformers 4 and 5 both read
+    config = with_dtype(config, dtype)
     if model.is_awq:
         config[DEQUANTIZED_FROM] = "awq"
     return replace(model, config=config, tensors=tensors, packed={}, warnings=())
+
+
+def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    changed = with_setting(with_setting(config, "torch_dtype", dtype), "dtype", dtype)
+    if "torch_dtype" not in config and "dtype" not in config:
+        changed["torch_dtype"] = dtype  # the spelling that transformers 4 and 5 both read
+    return changed
 
 
 def with_setting(

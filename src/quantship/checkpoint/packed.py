@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,6 +102,20 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """Which linears are quantized. Those in blocks are named from `layers.` on."""
+
+    packed: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    routers: tuple[str, ...] = ()
+    towers: tuple[str, ...] = ()
+
+    @property
+    def dense(self) -> tuple[str, ...]:
+        return ("lm_head", *self.towers, *self.routers, *self.skipped)
+
+
+@dataclass(frozen=True)
 class Format:
     """A way to store quantized weights that we can read."""
 
@@ -119,8 +133,7 @@ class WritableFormat(Format):
     unpack: Callable[[Parts, Packing, Note], PackedWeight]
     pack: Callable[[PackedWeight], Parts]
     layout: Callable[[int, int, Scheme], Mapping[str, TensorInfo]]  # outputs, inputs -> parts
-    # The scheme, the packed modules and the linears left dense -> quantization_config.
-    declare: Callable[[Scheme, Sequence[str], Sequence[str]], Mapping[str, Any]]
+    declare: Callable[[Scheme, Selection], Mapping[str, Any]]  # -> quantization_config
     output_axis: int  # of each matrix part; the other axis runs along the inputs
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ class Row:
     text: str = ""
     input_ids: tuple[int, ...] = ()
     tools: Any = None
+    images: tuple[Path, ...] = ()  # one for each image part in the messages
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -33,7 +35,7 @@ def read_rows(path: Path) -> Iterator[Row]:
             if line.strip():
                 empty = False
                 refuse_lfs_pointer(line, path)
-                yield _parse(line, f"{path}:{number}")
+                yield _parse(line, f"{path}:{number}", path.parent)
     if empty:
         raise refusal("the file has no rows", path, _SHAPES)
 
@@ -54,18 +56,14 @@ def sample_rows(path: Path, count: int, seed: int) -> list[Row]:
     return [row for _, row in sorted(kept, key=lambda entry: entry[0])]
 
 
-def _parse(line: bytes, place: str) -> Row:
+def _parse(line: bytes, place: str, folder: Path) -> Row:
     try:
         fields = json.loads(line)
     except ValueError as error:
         raise refusal(f"not valid JSON: {getattr(error, 'msg', error)}", place, _SHAPES) from None
     match fields:
         case {"messages": [_, *_] as messages}:
-            for number, message in enumerate(messages, 1):
-                if not _is_message(message):
-                    remedy = 'Write each as {"role": "user", "content": "..."}.'
-                    raise refusal(f"message {number} lacks a role or text", place, remedy)
-            return Row(place, messages=tuple(messages), tools=fields.get("tools"))
+            return _chat(messages, fields, place, folder)
         case {"input_ids": [_, *_] as ids} if all(type(i) is int and i >= 0 for i in ids):
             return Row(place, input_ids=tuple(ids))
         case {"text": str(text)} if text.strip():
@@ -73,8 +71,56 @@ def _parse(line: bytes, place: str) -> Row:
     raise refusal("the row holds no chat, text or token ids", place, _SHAPES)
 
 
-def _is_message(message: object) -> bool:
+def _chat(messages: list[Any], fields: Mapping[str, Any], place: str, folder: Path) -> Row:
+    """Images are named in the parts, or listed in `images` and placed by parts or <image> tags."""
+    listed = fields.get("images") or []
+    waiting = list(listed) if isinstance(listed, list) else [listed]
+    chat, images = [], []
+    for number, message in enumerate(messages, 1):
+        if not (parts := _parts(message, has_tags=bool(listed))) and not _is_tool_call(message):
+            remedy = 'Write each as {"role": "user", "content": "..."}.'
+            raise refusal(f"message {number} lacks a role or content", place, remedy)
+        for part in parts:
+            if part["type"] == "image":
+                images.append(part.get("path") or (waiting.pop(0) if waiting else None))
+        bare = [{"type": "image"} if part["type"] == "image" else part for part in parts]
+        chat.append({**message, "content": bare or None})
+    if waiting or not all(isinstance(image, str) for image in images):
+        remedy = "Give one path for each <image> tag or image part."
+        raise refusal("the images do not match their places in the chat", place, remedy)
+    paths = tuple(folder / str(image).removeprefix("file://") for image in images)
+    return Row(place, messages=tuple(chat), tools=fields.get("tools"), images=paths)
+
+
+def _is_tool_call(message: object) -> bool:
+    return isinstance(message, dict) and "role" in message and bool(message.get("tool_calls"))
+
+
+def _parts(message: object, has_tags: bool) -> list[dict[str, Any]]:
+    """Empty if the message is not a valid one."""
     match message:
-        case {"role": str(), "content": str()} | {"role": str(), "tool_calls": list()}:
-            return True
-    return False
+        case {"role": str(), "content": str(text)}:
+            if not has_tags or "<image>" not in text:
+                return [{"type": "text", "text": text}]
+            pieces = filter(None, re.split("(<image>)", text))
+            return [
+                {"type": "image"} if p == "<image>" else {"type": "text", "text": p} for p in pieces
+            ]
+        case {"role": str(), "content": list(content)}:
+            parts = [part for part in map(_part, content) if part]
+            return parts if len(parts) == len(content) else []
+    return []
+
+
+def _part(part: object) -> dict[str, Any] | None:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": path} | path}:
+            return {"type": "image", "path": path}
+        case {"type": "image", **named}:
+            return {
+                "type": "image",
+                "path": named.get("image") or named.get("path") or named.get("url"),
+            }
+    return None

@@ -1,14 +1,15 @@
 """Rows as the model will see them when it is served."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import jinja2
-from transformers import AutoTokenizer
+import torch
 
-from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.families import family_of
+from quantship.checkpoint.reader import Checkpoint
 from quantship.data.rows import Row
 from quantship.data.templates import check_tokenizable
 from quantship.errors import refusal
@@ -16,46 +17,107 @@ from quantship.files import read_json
 
 Tokenizer = Any  # transformers' tokenizer classes share no useful type
 
+_MINICPM_IMAGE = "(<image>./</image>)"
+_PER_TOKEN = ("mm_token_type_ids", "inputs_embeds")
+
 
 @dataclass(frozen=True)
 class TokenRow:
     ids: tuple[int, ...]
     place: str
     truncated: bool = False
+    # From the token ids to the model's inputs. Made when needed, because pixels are large.
+    pictures: Callable[[torch.Tensor], Mapping[str, torch.Tensor]] | None = None
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    try:
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = f"the tokenizer does not load: {str(error).splitlines()[0]}"
-        remedy = "Save it again with `tokenizer.save_pretrained`, so that it has a tokenizer.json."
-        raise refusal(cause, folder, remedy) from error
-    if not tokenizer.chat_template and (processor := folder / "chat_template.json").exists():
-        tokenizer.chat_template = read_json(processor).get("chat_template")
-    return tokenizer
+class Encoder:
+    """Loads the tokenizer and the image processor only if a row needs them."""
 
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
+        self._checkpoint, self._trusted = checkpoint, trust_remote_code
+        self._family = family_of(checkpoint.info)
 
-def tokenize(
-    rows: Sequence[Row], model: ModelInfo, folder: Path, max_length: int
-) -> list[TokenRow]:
-    """Chats go through the chat template. A long row is cut, never dropped."""
-    check_tokenizable(rows, model)
-    tokenizer = None if all(row.input_ids for row in rows) else load_tokenizer(folder)
-    encoded = [tuple(row.input_ids or _encode(row, tokenizer)) for row in rows]
-    pairs = list(zip(encoded, rows, strict=True))
-    check_tokenizable([Row(row.place, input_ids=ids) for ids, row in pairs], model)
-    return [TokenRow(ids[:max_length], row.place, len(ids) > max_length) for ids, row in pairs]
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+        folder = self._checkpoint.path
+        # A remote tokenizer class adds only helpers to what tokenizer.json says.
+        kind: Any = PreTrainedTokenizerFast if self._family.text_type else AutoTokenizer
+        try:
+            tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            cause = f"the tokenizer does not load: {str(error).splitlines()[0]}"
+            remedy = "Save it again with `save_pretrained`, so that it has a tokenizer.json."
+            raise refusal(cause, folder, remedy) from error
+        if (of_processor := folder / "chat_template.json").exists() and (
+            self._family.towers or not tokenizer.chat_template
+        ):
+            tokenizer.chat_template = read_json(of_processor).get("chat_template")
+        return tokenizer
 
-def _encode(row: Row, tokenizer: Tokenizer) -> list[int]:
-    if not row.messages:
-        return list(tokenizer.encode(row.text))
-    try:
-        return list(tokenizer.apply_chat_template(list(row.messages), row.tools, return_dict=False))
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        cause = f"the model's chat template rejects this row: {error}"
-        raise refusal(cause, row.place, "Give it the roles and order used in training.") from None
+    @cached_property
+    def _processor(self) -> Any:
+        from quantship.data.pictures import load_processor
+        from quantship.data.remote import remote_processor
+
+        if self._family.text_type:
+            return remote_processor(self._checkpoint)
+        return load_processor(self._checkpoint.info, self._checkpoint.path, self.tokenizer)
+
+    def encode(self, row: Row, max_length: int | None = None, prompt: bool = False) -> TokenRow:
+        """Chats go through the chat template. A long row is cut, never dropped."""
+        check_tokenizable([row], self._checkpoint.info, self._trusted)
+        ids, pictures = row.input_ids, None
+        try:
+            if row.images:
+                ids, pictures = self._with_images(row, self.render(row, prompt), max_length)
+            elif row.messages:
+                ids = self.tokenizer.encode(self.render(row, prompt), add_special_tokens=False)
+            elif row.text:
+                ids = self.tokenizer.encode(row.text)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            cause = f"the model's chat template or processor rejects this row: {error}"
+            raise refusal(
+                cause, row.place, "Give it the roles and order used in training."
+            ) from None
+        if not ids:
+            raise refusal("the row gives no tokens", row.place, "Check the model's chat template.")
+        check_tokenizable([Row(row.place, input_ids=tuple(ids))], self._checkpoint.info)
+        kept = tuple(ids[:max_length])
+        return TokenRow(kept, row.place, len(kept) < len(ids), pictures)
+
+    def render(self, row: Row, prompt: bool = False) -> str:
+        chat = [
+            {**message, "content": self._content(message.get("content"))}
+            for message in row.messages
+        ]
+        options = {"tokenize": False, "add_generation_prompt": prompt}
+        return str(self.tokenizer.apply_chat_template(chat, row.tools, **options))
+
+    def _content(self, content: Any) -> Any:
+        """Vision templates take a list of parts, and all others take text."""
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if parts is None or (self._family.towers and not self._family.text_type):
+            return parts
+        return "\n".join(part.get("text", _MINICPM_IMAGE) for part in parts)
+
+    def _with_images(self, row: Row, text: str, max_length: int | None) -> tuple[Any, Any]:
+        from quantship.data.pictures import open_images
+
+        def pictures(kept: torch.Tensor) -> Mapping[str, torch.Tensor]:
+            inputs = {**self._processor(text, open_images(row)), "input_ids": kept}
+            if "inputs_embeds" in inputs:
+                del inputs["input_ids"]
+            return {n: t[:, : kept.shape[1]] if n in _PER_TOKEN else t for n, t in inputs.items()}
+
+        ids = self._processor(text, open_images(row))["input_ids"][0].tolist()
+        if max_length and self._checkpoint.info.config.get("image_token_id") in ids[max_length:]:
+            remedy = f"Raise `max_length`. The whole row has {len(ids)} tokens."
+            raise refusal(
+                f"`max_length: {max_length}` would cut an image in two", row.place, remedy
+            )
+        return ids, pictures
 
 
 def token_counts(rows: Sequence[TokenRow]) -> dict[str, int]:
@@ -63,4 +125,5 @@ def token_counts(rows: Sequence[TokenRow]) -> dict[str, int]:
         "rows": len(rows),
         "tokens": sum(len(row.ids) for row in rows),
         "rows_truncated": sum(row.truncated for row in rows),
+        "rows_with_images": sum(bool(row.pictures) for row in rows),
     }

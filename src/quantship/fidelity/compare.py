@@ -1,6 +1,5 @@
 """A candidate's next-token distributions against the fine-tune's."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,64 +7,95 @@ from contextlib import ExitStack
 
 import torch
 
+from quantship.data.tokens import TokenRow
 from quantship.progress import Progress, silent, tracked
 from quantship.streaming.batches import longest_first, make_batches
 from quantship.streaming.model import StreamedModel
 
 
 def predictions(
-    models: Mapping[str, StreamedModel], rows: Sequence[Sequence[int]], progress: Progress = silent
+    models: Mapping[str, StreamedModel], rows: Sequence[TokenRow], progress: Progress = silent
 ) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
-    """Chunks of tokens, each with every model's log-probabilities for those positions."""
+    """Chunks of tokens, longest row first, each with every model's log-probabilities for them."""
     first = next(iter(models.values()))
-    batches = make_batches([row[:-1] for row in rows], first.workspace.tokens_per_batch)
+    device, placeholder = first.workspace.device, first.weights.info.config.get("image_token_id")
+    batches = make_batches(rows, device)
     finals = [m.run_blocks(batches, f"running {name}", progress) for name, m in models.items()]
     with ExitStack() as stack:
         heads = [stack.enter_context(model.head()) for model in models.values()]
         for number in tracked(range(len(batches)), "scoring", progress):
             batch = batches[number]
-            following = [token for row in batch.rows for token in rows[row][1:]]
-            tokens = torch.tensor(following, device=first.workspace.device)
+            # Nothing follows a row's last token, and no model predicts an image's placeholders.
+            following = [
+                t if t != placeholder else -1 for r in batch.rows for t in (*r.ids[1:], -1)
+            ]
+            tokens = torch.tensor(following, device=device)
             states = [batch.tokens(final[number]()) for final in finals]
-            for start in range(0, len(tokens), first.tokens_per_chunk):
-                chunk = slice(start, start + first.tokens_per_chunk)
+            for chunk in (tokens >= 0).nonzero()[:, 0].split(first.tokens_per_chunk):
                 yield tokens[chunk], [h(s[chunk]) for h, s in zip(heads, states, strict=True)]
 
 
 def token_log_probabilities(
-    model: StreamedModel, rows: Sequence[Sequence[int]], progress: Progress = silent
-) -> list[list[float]]:
-    """Of each row's tokens after the first, given those before."""
-    order = longest_first(rows)
-    chunks = predictions({"the checkpoint": model}, [rows[index] for index in order], progress)
+    model: StreamedModel, rows: Sequence[TokenRow], progress: Progress = silent
+) -> list[dict[int, float]]:
+    """For each row, by position: of each token that is predicted, given those before it."""
+    chunks = predictions({"the checkpoint": model}, rows, progress)
     flat = iter([p for tokens, (scores,) in chunks for p in _of_tokens(scores, tokens).tolist()])
-    by_row = {index: list(itertools.islice(flat, len(rows[index]) - 1)) for index in order}
+    placeholder, by_row = model.weights.info.config.get("image_token_id"), {}
+    for index in longest_first(rows):
+        ids = rows[index].ids
+        by_row[index] = {at: next(flat) for at in range(1, len(ids)) if ids[at] != placeholder}
     return [by_row[index] for index in range(len(rows))]
 
 
 def compare(
     candidate: StreamedModel,
     reference: StreamedModel,
-    rows: Sequence[Sequence[int]],
+    base: StreamedModel | None,
+    rows: Sequence[TokenRow],
     progress: Progress = silent,
 ) -> dict[str, float]:
-    """Means per token. KL is from the reference to the candidate, in nats."""
+    """Means per token. KL is from the reference, in nats. With a `base`, retention too."""
     models = {"the checkpoint": candidate, "the fine-tune": reference}
     sums: dict[str, float] = defaultdict(float)
-    for tokens, (ours, theirs) in predictions(models, rows, progress):
+    chunks = predictions(models | {"the base": base} if base else models, rows, progress)
+    for tokens, (ours, theirs, *before) in chunks:
         sums["tokens"] += len(tokens)
-        sums["kl"] += (theirs.exp() * (theirs - ours)).sum().item()
+        sums["kl"] += _divergence(theirs, ours)
         sums["agreed"] += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
         sums["loss"] -= _of_tokens(ours, tokens).sum().item()
         sums["reference_loss"] -= _of_tokens(theirs, tokens).sum().item()
+        for scores in before:
+            sums["base_kl"] += _divergence(theirs, scores)
+            kept, effect = _projection(ours, theirs, scores)
+            sums["kept"] += kept
+            sums["effect"] += effect
     mean = {name: total / sums["tokens"] for name, total in sums.items()}
-    return {
+    found = {
         "kl": mean["kl"],
         "top1": mean["agreed"],
         "perplexity": _exp(mean["loss"]),
         "reference_perplexity": _exp(mean["reference_loss"]),
         "perplexity_ratio": _exp(mean["loss"] - mean["reference_loss"]),
     }
+    if base:
+        retention = mean["kept"] / mean["effect"] if mean["effect"] else math.nan
+        return found | {"retention": retention, "base_kl": mean["base_kl"]}
+    return found
+
+
+def _divergence(truth: torch.Tensor, other: torch.Tensor) -> float:
+    return (truth.exp() * (truth - other)).sum().item()
+
+
+def _projection(ours: torch.Tensor, tuned: torch.Tensor, base: torch.Tensor) -> tuple[float, float]:
+    """The adapter's move in log-probabilities, dotted with the candidate's move and with itself.
+
+    Words count by how far the adapter moved their probability. For a small move that is the Fisher
+    metric, so the many words that neither model would ever say have no vote.
+    """
+    shift = tuned.exp() - base.exp()
+    return (shift * (ours - base)).sum().item(), (shift * (tuned - base)).sum().item()
 
 
 def _of_tokens(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

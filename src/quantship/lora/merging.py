@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -12,6 +13,7 @@ from quantship.errors import refusal
 from quantship.lora.edits import Edit, LowRank, NewRows, Offset, Replacement
 from quantship.lora.recipe import Recipe
 
+WEIGHTS_IN_CACHE = 1 << 17
 ROWS_SAMPLED = 16  # of each tensor, to measure what rounding costs
 
 
@@ -33,7 +35,10 @@ class Rounding:
 
 
 def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -> DenseModel:
-    """Several adapters give base + sum of weight * (the base with that adapter alone - base)."""
+    """Several adapters give base + sum of weight * (the base with that adapter alone - base).
+
+    With `rounding`, the weights are about to be written: they may come back in their final type.
+    """
 
     def load(name: str) -> torch.Tensor:
         start = base.load(recipe.sources.get(name, name))
@@ -41,7 +46,11 @@ def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -
         if not plans:
             return start
         folder, edits, weight = plans[0]
+        if rounding and len(plans) == 1 and weight == 1 and _is_plain(edits, start, recipe, name):
+            return _merged_in_place(start, folder, cast(LowRank, edits[0]), rounding)
         start = _with_new_length(start, folder, edits).float()
+        if not weight:  # the base alone, but in the merged model's shape
+            return start
         every = max(1, len(start) // ROWS_SAMPLED)
         before = start[::every].clone()
         if len(plans) == 1 and weight == 1:
@@ -55,6 +64,29 @@ def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -
         return result
 
     return DenseModel(recipe.model, load)
+
+
+def _is_plain(edits: Sequence[Edit], weight: torch.Tensor, recipe: Recipe, name: str) -> bool:
+    """One ordinary update, to a matrix that is already in the type to be written."""
+    first, planned = edits[0], recipe.model.tensors[name]
+    plain = isinstance(first, LowRank) and list(edits) == [
+        LowRank(first.down, first.up, first.scale)
+    ]
+    return plain and weight.ndim == 2 and weight.dtype == getattr(torch, planned.dtype)
+
+
+def _merged_in_place(
+    weight: torch.Tensor, folder: Path, edit: LowRank, rounding: Rounding
+) -> torch.Tensor:
+    """The usual case, a few rows at a time, so that their float32 copy never leaves the cache."""
+    down, up = _read(folder, edit.down), _read(folder, edit.up)
+    every = max(1, len(weight) // ROWS_SAMPLED)
+    before = weight[::every].float()
+    rounding.add(before, before.addmm(up[::every], down, alpha=edit.scale), weight.dtype)
+    count = max(1, WEIGHTS_IN_CACHE // weight.shape[1])
+    for rows, factor in zip(weight.split(count), up.split(count), strict=True):
+        rows.copy_(rows.float().addmm_(factor, down, alpha=edit.scale))
+    return weight
 
 
 def verify(base: DenseModel, recipe: Recipe) -> Iterator[str]:

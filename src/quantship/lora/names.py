@@ -8,14 +8,9 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from quantship.checkpoint.conventions import leaf, text_config
+from quantship.checkpoint.conventions import leaf, plain_name, text_config
 from quantship.checkpoint.description import ModelInfo
 
-_WRAPPERS = frozenset(
-    "base_model model module _orig_mod language_model llm transformer vision_model".split()
-)
-_RENAMED = {"block_sparse_moe": "mlp", "embed_out": "lm_head"}
-_EXPERT_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's files
 _QKV = ("q_proj", "k_proj", "v_proj")
 FUSED = {"qkv_proj": _QKV, "W_pack": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -29,26 +24,18 @@ class Landing:
     target_rows: Rows | None = None
 
 
-def _plain(name: str) -> str:
-    parts = name.split(".")
-    first_index = next((i for i, part in enumerate(parts) if part.isdigit()), len(parts))
-    kept = [part for i, part in enumerate(parts) if i > first_index or part not in _WRAPPERS]
-    renamed = _RENAMED | _EXPERT_NAMES if "experts" in parts else _RENAMED
-    return ".".join(renamed.get(part, part) for part in kept)
-
-
 class Names:
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
         self._by_plain: dict[str, list[str]] = defaultdict(list)
         for name in model.tensors:
-            self._by_plain[_plain(name)].append(name)
+            self._by_plain[plain_name(name)].append(name)
 
     def find(self, name: str) -> str | None:
         """None unless exactly one tensor can be meant."""
         if name in self.model.tensors:
             return name
-        candidates = self._by_plain.get(_plain(name), [])
+        candidates = self._by_plain.get(plain_name(name), [])
         return candidates[0] if len(candidates) == 1 else None
 
     def land(self, module: str) -> list[Landing]:

@@ -1,18 +1,21 @@
-"""From a dense checkpoint to a packed one on disk."""
+"""From finished blocks to a packed checkpoint on disk."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.description import ModelInfo, with_dtype
+from quantship.checkpoint.families import block_count, family_of
+from quantship.checkpoint.folder import CONFIG
 from quantship.checkpoint.reader import DenseModel
 from quantship.checkpoint.writer import write_checkpoint
+from quantship.files import write_json
 from quantship.progress import Progress
-from quantship.quantization.calibration import Solved, require_finite
-from quantship.quantization.grid import Grid, round_to_nearest
+from quantship.quantization.overflow import SAFE_PEAK
+from quantship.quantization.solved import FinishedBlock
 
 
 @dataclass(frozen=True)
@@ -20,44 +23,38 @@ class Exported:
     digests: dict[str, str]
     errors: dict[str, float]  # by module
     recoveries: dict[str, str]
-
-
-def round_layers(
-    model: DenseModel, modules: Sequence[str], grid: Grid, device: torch.device
-) -> Iterator[Solved]:
-    """Round to nearest. With no calibration, the error is that of the weight itself."""
-    for module in modules:
-        weight = model.load(f"{module}.weight").to(device).float()
-        require_finite(weight, module)
-        packed = round_to_nearest(weight, grid)
-        error = (packed.dequantize() - weight).norm() / weight.norm().clamp(min=1e-30)
-        yield Solved(module, packed, error.item())
+    dtype: str  # to serve in
 
 
 def export(
     source: DenseModel,
-    layers: Iterator[Solved],
+    blocks: Iterator[FinishedBlock],
     planned: ModelInfo,
     folder: Path,
     progress: Progress,
 ) -> Exported:
     """The writer asks for tensors in layer order, which draws the solver on a block at a time."""
+    in_a_block = re.compile(rf"{re.escape(family_of(planned).blocks)}\.(\d+)\.")
     ready: dict[str, torch.Tensor] = {}
     errors: dict[str, float] = {}
     recoveries: dict[str, str] = {}
+    peaks: list[float] = []
 
     def produce(name: str) -> torch.Tensor:
-        module, _, part = name.rpartition(".")
-        if module not in planned.packed or part not in planned.packed[module].parts:
-            return source.load(name)
-        while name not in ready:
-            progress("quantizing layers", len(errors), len(planned.packed))
-            layer = next(layers)
-            parts = WRITABLE[planned.packed[layer.module].format].pack(layer.weight)
-            ready.update({f"{layer.module}.{part}": t.cpu() for part, t in parts.items()})
-            errors[layer.module] = layer.error
-            if layer.recovery:
-                recoveries[layer.module] = layer.recovery
-        return ready.pop(name)
+        while (found := in_a_block.match(name)) and len(peaks) <= int(found[1]):
+            progress("quantizing blocks", len(peaks), block_count(planned))
+            block = next(blocks)
+            ready.update(block.tensors)
+            errors.update(block.errors)
+            recoveries.update(block.recoveries)
+            peaks.append(block.peak)
+        return ready.pop(name) if name in ready else source.load(name)
 
-    return Exported(write_checkpoint(folder, planned, produce), errors, recoveries)
+    digests, dtype = write_checkpoint(folder, planned, produce), planned.dtype
+    if max(peaks) > SAFE_PEAK:  # loaders cast to the config's type, so the tensors can stay
+        dtype = "bfloat16"
+        write_json(folder / CONFIG, with_dtype(planned.config, dtype))
+        recoveries[CONFIG] = (
+            f"activations reach {max(peaks):.3g}, unsafe in float16, so it says {dtype}"
+        )
+    return Exported(digests, errors, recoveries, dtype)

@@ -12,8 +12,7 @@ import torch
 from quantship.checkpoint.packed import PackedWeight
 from quantship.quantization.grid import Grid, fit_grid
 from quantship.quantization.hessian import Factored
-
-PANEL = 64  # columns whose feedback from all earlier panels arrives in one product
+from quantship.quantization.panel import WIDTH, Panel, sweep_for
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,24 @@ class _Columns:
     lowest: torch.Tensor  # in steps from zero
     highest: torch.Tensor
 
-    def grid(self, panel: slice) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        groups = self.group[panel]
-        return self.scales[groups], self.lowest[groups], self.highest[groups]
+    @property
+    def panels(self) -> list[slice]:
+        return [slice(start, start + WIDTH) for start in range(0, len(self.weight), WIDTH)]
+
+    def sweep(
+        self, at: slice, targets: torch.Tensor, base: torch.Tensor, coupling: torch.Tensor
+    ) -> torch.Tensor:
+        grid = (values[self.group[at]] for values in (self.scales, self.lowest, self.highest))
+        return sweep_for(base.device.type)[0](Panel(targets, base, coupling, *grid))
+
+    def steps(self, at: slice | torch.Tensor) -> torch.Tensor:
+        return (self.weight[at] - self.error[at]).div_(self.scales[self.group[at]]).round_()
 
 
-def solve(weight: torch.Tensor, hessian: Factored, grid: Grid, sweeps: int = 0) -> PackedWeight:
-    """Quantize so as to keep the layer's output, then refine by coordinate descent."""
+def solve(
+    weight: torch.Tensor, hessian: Factored, grid: Grid, refine: bool = False
+) -> PackedWeight:
+    """Quantize so as to keep the layer's output. `refine` then improves codes and scales."""
     order, restore = hessian.order, hessian.order.argsort()
     scales, zeros = fit_grid(weight, grid, hessian.matrix.diagonal()[restore])
     ordered = weight.T[order].contiguous()
@@ -45,41 +55,42 @@ def solve(weight: torch.Tensor, hessian: Factored, grid: Grid, sweeps: int = 0) 
         lowest=-zeros.T.contiguous(),
         highest=grid.top - zeros.T.contiguous(),
     )
-    panels = [slice(start, start + PANEL) for start in range(0, len(order), PANEL)]
-    for panel in panels:
-        _round_with_feedback(columns, hessian.upper, panel)
-    for _ in range(sweeps):
-        for panel in panels:
-            _descend(columns, hessian.matrix, panel)
+    _round_with_feedback(columns, hessian.upper)
+    if refine:
+        _refit_scales(columns, hessian.matrix, restore, grid)
+        _descend(columns, hessian.matrix)
 
-    quantized = grid.grouped((ordered - columns.error)[restore].T)
-    codes = quantized.div_(scales[..., None]).round_().add_(zeros[..., None]).flatten(1)
-    return PackedWeight(codes.byte().contiguous(), scales, zeros.byte(), grid.scheme)
-
-
-def _round_with_feedback(columns: _Columns, upper: torch.Tensor, panel: slice) -> None:
-    feedback = (upper[: panel.stop, panel] / upper.diagonal()[panel]).T.contiguous()
-    weight, error = columns.weight[panel], columns.error[panel]
-    earlier = slice(0, panel.start)
-    targets = torch.addmm(weight, feedback[:, earlier], columns.error[earlier])
-    within = feedback[:, panel]
-    for j, (target, scale, lowest, highest) in enumerate(
-        zip(targets, *columns.grid(panel), strict=True)
-    ):
-        steps = target.addmv_(error[:j].T, within[j, :j]).div_(scale).round_()
-        torch.addcmul(weight[j], steps.clamp_(lowest, highest), scale, value=-1, out=error[j])
+    codes = torch.empty(ordered.shape, dtype=torch.uint8, device=ordered.device)
+    for at in columns.panels:
+        codes[order[at]] = (columns.steps(at) - columns.lowest[columns.group[at]]).byte()
+    return PackedWeight(codes.T.contiguous(), columns.scales.T, zeros.byte(), grid.scheme)
 
 
-def _descend(columns: _Columns, hessian: torch.Tensor, panel: slice) -> None:
+def _round_with_feedback(columns: _Columns, upper: torch.Tensor) -> None:
+    for at in columns.panels:
+        feedback = (upper[: at.stop, at] / upper.diagonal()[at]).T.contiguous()
+        earlier, weight = slice(0, at.start), columns.weight[at]
+        targets = torch.addmm(weight, feedback[:, earlier], columns.error[earlier])
+        columns.error[at] = columns.sweep(at, targets, weight, feedback[:, at])
+
+
+def _descend(columns: _Columns, hessian: torch.Tensor) -> None:
     """Move each column to its best grid point, given all the others."""
-    coupling = hessian[panel] / hessian.diagonal()[panel, None]
-    error = columns.error[panel]
-    quantized = columns.weight[panel] - error
-    targets = torch.addmm(quantized, coupling, columns.error)
-    within, moves = coupling[:, panel].contiguous(), torch.zeros_like(error)
-    for j, (target, scale, lowest, highest) in enumerate(
-        zip(targets, *columns.grid(panel), strict=True)
-    ):
-        steps = target.addmv_(moves[:j].T, within[j, :j]).div_(scale).round_()
-        torch.addcmul(quantized[j], steps.clamp_(lowest, highest), scale, value=-1, out=moves[j])
-    error += moves
+    for at in columns.panels:
+        coupling = hessian[at] / hessian.diagonal()[at, None]
+        quantized = columns.weight[at] - columns.error[at]
+        targets = torch.addmm(quantized, coupling, columns.error)
+        columns.error[at] += columns.sweep(at, targets, quantized, coupling[:, at])
+
+
+def _refit_scales(
+    columns: _Columns, hessian: torch.Tensor, restore: torch.Tensor, grid: Grid
+) -> None:
+    """Move each group's scale to its best value, given the codes and all the other groups."""
+    for scales, members in zip(columns.scales, grid.grouped(restore), strict=True):
+        steps, rows = columns.steps(members), hessian[members]
+        gain = (steps * (rows @ columns.error)).sum(0)
+        curvature = (steps * (rows[:, members] @ steps)).sum(0)
+        move = (gain / curvature.clamp(min=1e-30)).clamp(-scales / 4, scales / 4)
+        scales.copy_(grid.storable(scales + move))
+        columns.error[members] = columns.weight[members] - steps * scales

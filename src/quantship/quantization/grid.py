@@ -45,8 +45,10 @@ def fit_grid(
     return torch.cat([scales for scales, _ in fits]), torch.cat([zeros for _, zeros in fits])
 
 
-def round_to_nearest(weight: torch.Tensor, grid: Grid) -> PackedWeight:
-    scales, zeros = fit_grid(weight, grid)
+def round_to_nearest(
+    weight: torch.Tensor, grid: Grid, importance: torch.Tensor | None = None
+) -> PackedWeight:
+    scales, zeros = fit_grid(weight, grid, importance)
     codes = (grid.grouped(weight) / scales[..., None]).round_().add_(zeros[..., None])
     return PackedWeight(
         codes.clamp_(0, grid.top).flatten(1).byte(), scales, zeros.byte(), grid.scheme
@@ -61,8 +63,9 @@ def _spanning(
     low: torch.Tensor, high: torch.Tensor, grid: Grid
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if grid.scheme.symmetric:
-        scales = grid.storable(2 * torch.maximum(-low, high) / grid.top)
-        return scales, torch.full_like(scales, (grid.top + 1) // 2)
+        middle = (grid.top + 1) // 2  # there is one more step below zero than above it
+        scales = grid.storable(torch.maximum(-low / middle, high / (middle - 1)))
+        return scales, torch.full_like(scales, middle)
     scales = grid.storable((high - low) / grid.top)
     return scales, (-low / scales).round().clamp(0, grid.top)
 

@@ -25,7 +25,12 @@ def add_gram(upper: torch.Tensor, inputs: torch.Tensor) -> None:
 
 
 def mirrored(upper: torch.Tensor) -> torch.Tensor:
-    return upper.triu_().add_(upper.triu(1).T)
+    """In place, and by strips, since a wide layer's Hessian is the largest thing in memory."""
+    upper.triu_()
+    for start in range(0, len(upper), 256):
+        strip = slice(start, start + 256)
+        upper[start:, strip] += upper[strip, start:].triu(1).T
+    return upper
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ def factor(hessian: torch.Tensor, layer: str) -> Factored:
         lower, failed = torch.linalg.cholesky_ex(matrix.to(dtype))
         if not failed:
             recovery = f"damping raised to {damping} in {dtype}" if attempt else ""
-            return Factored(order, matrix.flip(0, 1), lower.float().flip(0, 1), recovery)
+            lower = lower.float().flip(0, 1)
+            return Factored(order, matrix.flip(0, 1), lower, recovery)
     remedy = "Check that the model answers sensibly before it is quantized."
     raise FailedError(Problem("its Hessian cannot be factored, even in float64", layer, remedy))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantship.checkpoint.conventions import plain_name
 from quantship.checkpoint.families import Sublayer
 from quantship.streaming.model import BlockCall, stubbed
 from quantship.streaming.workspace import Kept, Workspace
@@ -20,7 +21,7 @@ from quantship.streaming.workspace import Kept, Workspace
 
 @dataclass(frozen=True)
 class Arrival:
-    """One batch as it reaches a linear, and the residual stream where its sublayer began."""
+    """One batch as it reaches a module, and the residual stream where its sublayer began."""
 
     inputs: torch.Tensor
     residual: torch.Tensor
@@ -36,22 +37,31 @@ class Stream:
     ) -> None:
         self.block = block
         self._hidden, self._calls, self._workspace = hidden, calls, workspace
-        self._closing: list[Kept] = []  # inputs of the current sublayer's output linear
+        self._closing: list[Kept] = []  # inputs of the module that ends the current sublayer
         self._finished: dict[Sublayer, list[Kept]] = {}
 
-    def arrivals(self, sublayer: Sublayer, linear: str) -> Iterator[Arrival]:
+    def module(self, path: str) -> Any:
+        """By the name that the files give it."""
+        return self.block.get_submodule(plain_name(path))
+
+    def arrivals(self, sublayer: Sublayer, path: str) -> Iterator[Arrival]:
+        closes = path == _closer(sublayer)
+        self._closing = []
         for number in range(len(self._hidden)):
-            arrival = self._run_until(sublayer, linear, number)
-            if linear == sublayer.output_path:
+            arrival = self._run_until(sublayer, path, number)
+            if closes:
                 self._closing.append(self._workspace.keep(arrival.inputs))
             yield arrival
 
     def finish(self, sublayer: Sublayer) -> None:
-        """Record the sublayer's output, now that its last linear has its final weights."""
-        linear = self.block.get_submodule(sublayer.output_path)
+        """Record the sublayer's output, now that it has its final weights."""
+        closer = self.module(_closer(sublayer))
+        if not self._closing:  # its last linear was left unquantized
+            for _ in self.arrivals(sublayer, _closer(sublayer)):
+                pass
         outputs, self._closing = self._closing, []
         for number, inputs in enumerate(outputs):
-            outputs[number] = self._workspace.keep(linear(inputs()))
+            outputs[number] = self._workspace.keep(closer(inputs()))
         self._finished[sublayer] = outputs
 
     def advance(self) -> None:
@@ -62,18 +72,19 @@ class Stream:
                     call(self.block, self._hidden[number]())
                 )
 
-    def _run_until(self, sublayer: Sublayer, linear: str, number: int) -> Arrival:
+    def _run_until(self, sublayer: Sublayer, path: str, number: int) -> Arrival:
         seen: list[torch.Tensor] = []
 
         def stop(inputs: torch.Tensor) -> None:
             seen.append(inputs)
             raise _Arrived
 
-        norm = self.block.get_submodule(sublayer.norm)
         with (
             self._shortcuts(number),
-            norm.register_forward_pre_hook(lambda _, args: seen.append(args[0])),
-            stubbed(self.block.get_submodule(linear), stop),
+            self.module(sublayer.norm).register_forward_pre_hook(
+                lambda _, args: seen.append(args[0])
+            ),
+            stubbed(self.module(path), stop),
             suppress(_Arrived),
         ):
             self._calls[number](self.block, self._hidden[number]())
@@ -84,10 +95,14 @@ class Stream:
     def _shortcuts(self, number: int) -> Iterator[None]:
         with ExitStack() as stack:
             for sublayer, outputs in self._finished.items():
-                module, norm = map(self.block.get_submodule, (sublayer.module, sublayer.norm))
-                stack.enter_context(stubbed(module, _replay(sublayer, outputs[number])))
-                stack.enter_context(stubbed(norm, lambda states: states))
+                replay = _replay(sublayer, outputs[number])
+                stack.enter_context(stubbed(self.module(sublayer.module), replay))
+                stack.enter_context(stubbed(self.module(sublayer.norm), lambda states: states))
             yield
+
+
+def _closer(sublayer: Sublayer) -> str:
+    return sublayer.module if sublayer.kind == "experts" else sublayer.output_path
 
 
 def _replay(sublayer: Sublayer, output: Kept) -> Callable[..., object]:

@@ -57,7 +57,7 @@ def execute(
         if isinstance(found, Entry):
             entry = found
         else:
-            with store.staging(key) as staged:
+            with store.staging(key) as staged, store.journal(key, step.forced) as journal:
                 job = Job(
                     name=plan.spec.name,
                     key=key,
@@ -69,6 +69,7 @@ def execute(
                     ],
                     output=staged / CHECKPOINT,
                     scratch=staged / "scratch",
+                    journal=journal,
                     digests=store.digests,
                 )
                 entry = _make(plan, step, job, ingredients, read, log, progress)
@@ -128,7 +129,6 @@ def _entry(key: str, ingredients: Ingredients, outcome: Outcome) -> Entry:
         summary=outcome.summary,
         metrics=outcome.metrics,
         notes=list(outcome.notes),
-        details=outcome.details,
         versions=package_versions(),
     )
 

@@ -1,21 +1,22 @@
 """The whole smoke test: serve, ask, stop the server, and compare with our own reading."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.families import block_count, family_of, linear_shape
 from quantship.checkpoint.reader import Checkpoint
-from quantship.data.tokens import load_tokenizer
+from quantship.data.tokens import Encoder
 from quantship.errors import Problem
 from quantship.fidelity.compare import token_log_probabilities
 from quantship.machine import gpu_count
 from quantship.progress import Progress, tracked
 from quantship.serving import verdicts
-from quantship.serving.probes import Reply, ask, end_of_turn, make_probes
+from quantship.serving.probes import Question, Reply, ask, end_of_turn, make_probes
 from quantship.serving.server import Launch, serve
 from quantship.streaming.model import StreamedModel
 from quantship.streaming.workspace import Workspace, choose_device
@@ -27,7 +28,7 @@ class Examination:
     arguments: Sequence[str]
     ranks: int
     track_weights: bool
-    asks: Sequence[tuple[str, str | None]]  # a question, and what its answer must contain
+    asks: Sequence[Question]
     max_tokens: int
     stop: bool
     no_loops: bool
@@ -43,11 +44,11 @@ class Findings:
 def examine(
     checkpoint: Checkpoint, examination: Examination, scratch: Path, progress: Progress
 ) -> Findings:
-    tokenizer = load_tokenizer(checkpoint.path)
-    chat = bool(tokenizer.chat_template)
-    context = checkpoint.info.config.get("max_position_embeddings") or 2048
-    probes = make_probes(tokenizer, examination.asks, examination.max_tokens, context)
-    length = max(len(probe.ids) + probe.max_tokens for probe in probes)
+    encoder = Encoder(checkpoint)
+    chat = bool(encoder.tokenizer.chat_template)
+    context = text_config(checkpoint.info.config).get("max_position_embeddings") or 2048
+    probes = make_probes(encoder, examination.asks, examination.max_tokens, context)
+    length = max(len(probe.row.ids) + probe.max_tokens for probe in probes)
     launch = Launch(
         command=examination.command,
         checkpoint=checkpoint.path,
@@ -71,7 +72,8 @@ def examine(
 
     # Only now, so that vLLM had the GPU to itself.
     model = StreamedModel(checkpoint.dense(), Workspace(choose_device("auto"), scratch))
-    readings = token_log_probabilities(model, [r.probe.ids + r.ids for r in replies], progress)
+    rows = [replace(r.probe.row, ids=r.probe.row.ids + r.ids) for r in replies]
+    readings = token_log_probabilities(model, rows, progress)
     gaps = [verdicts.gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
     metrics |= {"logprob_gap": max(map(fmean, gaps)), "largest_logprob_gap": max(map(max, gaps))}
     for reply, reply_gaps in zip(replies, gaps, strict=True):
@@ -79,7 +81,7 @@ def examine(
     if examination.no_loops:
         problems += verdicts.loops(replies)
     if examination.stop and chat:  # a model without a template has no turns to end
-        problems += verdicts.missed_stops(replies, end_of_turn(tokenizer))
+        problems += verdicts.missed_stops(replies, end_of_turn(encoder))
     return Findings(metrics, [*problems, *verdicts.wrong_answers(replies)])
 
 
@@ -94,8 +96,10 @@ def _transcript(reply: Reply) -> dict[str, Any]:
     probe = reply.probe
     return {
         "probe": probe.name,
-        "ask": probe.text.partition("\n")[0] if probe.name == "long" else probe.text,
-        "prompt_tokens": len(probe.ids),
+        "ask": probe.question.text.partition("\n")[0]
+        if probe.name == "long"
+        else probe.question.text,
+        "prompt_tokens": len(probe.row.ids),
         "reply": reply.text,
         "stopped": reply.stopped,
     }

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 import psutil
 
 from quantship.checkpoint.description import ModelInfo, as_dense
+from quantship.checkpoint.families import expert_count
 from quantship.sharding.rules import shard_problems
 
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
+
+
+def beyond_cpu_kernels(model: ModelInfo) -> str | None:
+    if expert_count(model):
+        return "mixture of experts"
+    return "M-RoPE" if "mrope_section" in str(model.config) else None
 
 
 def cpu_memory(model: ModelInfo, ranks: int) -> int:

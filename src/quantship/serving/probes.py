@@ -1,10 +1,14 @@
 """What we ask a served model, and how its replies are read."""
 
+import base64
+import mimetypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from quantship.data.tokens import Tokenizer
+from quantship.data.rows import Row
+from quantship.data.tokens import Encoder, TokenRow
 from quantship.errors import FailedError, Problem
 from quantship.serving.server import Server
 
@@ -33,12 +37,18 @@ LONG_REPLY_TOKENS = 64
 
 
 @dataclass(frozen=True)
+class Question:
+    text: str
+    expect: str | None = None
+    image: Path | None = None
+
+
+@dataclass(frozen=True)
 class Probe:
     name: str
-    text: str
-    ids: tuple[int, ...]  # by our own reading of the tokenizer and template
+    question: Question
+    row: TokenRow  # by our own reading of the tokenizer, template and processor
     max_tokens: int
-    expect: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,25 +61,25 @@ class Reply:
 
 
 def make_probes(
-    tokenizer: Tokenizer, asks: Sequence[tuple[str, str | None]], max_tokens: int, context: int
+    encoder: Encoder, questions: Sequence[Question], max_tokens: int, context: int
 ) -> list[Probe]:
     """The user's questions, between a short and a long one that fit the model's context."""
 
-    def probe(name: str, text: str, max_tokens: int, expect: str | None = None) -> Probe:
-        if tokenizer.chat_template:
-            chat = [{"role": "user", "content": text}]
-            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        else:
-            ids = tokenizer.encode(text)
-        return Probe(name, text, tuple(ids), min(max_tokens, context - len(ids)), expect)
+    def probe(name: str, question: Question, max_tokens: int) -> Probe:
+        images = (question.image,) if question.image else ()
+        parts = [*({"type": "image"} for _ in images), {"type": "text", "text": question.text}]
+        row = Row(name, messages=({"role": "user", "content": parts},), images=images)
+        row = row if encoder.tokenizer.chat_template else Row(name, text=question.text)
+        encoded = encoder.encode(row, prompt=True)
+        return Probe(name, question, encoded, min(max_tokens, context - len(encoded.ids)))
 
-    long = probe("long", LONG_PROMPT, LONG_REPLY_TOKENS)
-    while long.max_tokens < min(LONG_REPLY_TOKENS, context // 4) and long.text:
-        long = probe("long", long.text[: len(long.text) * 3 // 4], LONG_REPLY_TOKENS)
-    own = [probe(f"prompt {n}", ask, max_tokens, expect) for n, (ask, expect) in enumerate(asks, 1)]
-    probes = [probe("short", SHORT_PROMPT, max_tokens), *own, long]
+    long = probe("long", Question(text := LONG_PROMPT), LONG_REPLY_TOKENS)
+    while long.max_tokens < min(LONG_REPLY_TOKENS, context // 4) and len(text) > 8:
+        long = probe("long", Question(text := text[: len(text) * 3 // 4]), LONG_REPLY_TOKENS)
+    own = [probe(f"prompt {n}", question, max_tokens) for n, question in enumerate(questions, 1)]
+    probes = [probe("short", Question(SHORT_PROMPT), max_tokens), *own, long]
     if crowded := next((p for p in probes if p.max_tokens < 1), None):
-        cause = f"its {len(crowded.ids)} tokens fill the model's context of {context}"
+        cause = f"its {len(crowded.row.ids)} tokens fill the model's context of {context}"
         raise FailedError(Problem(cause, crowded.name, "Shorten the prompt."))
     return probes
 
@@ -83,13 +93,15 @@ def ask(server: Server, probe: Probe, chat: bool) -> Reply:
     }
     if chat:
         body |= {"logprobs": True}
-        messages = [{"role": "user", "content": probe.text}]
+        messages = [{"role": "user", "content": _content(probe.question)}]
         answer = server.post("/v1/chat/completions", {**body, "messages": messages})
         choice = answer["choices"][0]
         text, prompt = choice["message"]["content"] or "", answer["prompt_logprobs"]
         generated = [entry["logprob"] for entry in choice["logprobs"]["content"]]
     else:
-        answer = server.post("/v1/completions", {**body, "prompt": probe.text, "logprobs": 0})
+        answer = server.post(
+            "/v1/completions", {**body, "prompt": probe.question.text, "logprobs": 0}
+        )
         choice = answer["choices"][0]
         text, prompt = choice["text"], choice["prompt_logprobs"]
         generated = choice["logprobs"]["token_logprobs"]
@@ -98,9 +110,20 @@ def ask(server: Server, probe: Probe, chat: bool) -> Reply:
     return Reply(probe, text, ids, choice["finish_reason"] == "stop", scores)
 
 
+def _content(question: Question) -> object:
+    if not question.image:
+        return question.text
+    kind = mimetypes.guess_type(question.image)[0] or "image/png"
+    url = f"data:{kind};base64,{base64.b64encode(question.image.read_bytes()).decode()}"
+    return [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": question.text},
+    ]
+
+
 def _prompt_scores(probe: Probe, entries: Sequence[Any]) -> list[float]:
     try:
-        pairs = zip(probe.ids[1:], entries[1:], strict=True)
+        pairs = zip(probe.row.ids[1:], entries[1:], strict=True)
         return [entry[str(token)]["logprob"] for token, entry in pairs]
     except (KeyError, ValueError):
         cause = "vLLM turned the prompt into other tokens than transformers does"
@@ -108,12 +131,10 @@ def _prompt_scores(probe: Probe, entries: Sequence[Any]) -> list[float]:
         raise FailedError(Problem(cause, probe.name, remedy)) from None
 
 
-def end_of_turn(tokenizer: Tokenizer) -> int | None:
+def end_of_turn(encoder: Encoder) -> int | None:
     """The special token that the template puts after an assistant's words."""
-    if not tokenizer.chat_template:
-        return None
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Goodbye"}]
-    ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("Goodbye")[2]
+    chat = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Goodbye"})
+    ending, tokenizer = encoder.render(Row("", chat)).rpartition("Goodbye")[2], encoder.tokenizer
     ids = tokenizer.encode(ending, add_special_tokens=False)
     added = tokenizer.added_tokens_decoder
     return next((token for token in ids if token in added and added[token].content.strip()), None)

@@ -92,7 +92,7 @@ def _arguments(launch: Launch, model: str, port: int) -> list[str]:
     if launch.cpu_cache_bytes:
         options["--kv-cache-memory-bytes"] = launch.cpu_cache_bytes
         options["--compilation-config"] = json.dumps({"custom_ops": ["none"]})
-        flags.append("--enforce-eager")
+        flags += ["--enforce-eager", "--skip-mm-profiling"]
     flags += [str(word) for option in options.items() for word in option]
     address = ["--served-model-name", model, "--host", LOOPBACK, "--port", str(port)]
     return [*flags, *launch.extra_arguments, *address]

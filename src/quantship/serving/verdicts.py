@@ -1,7 +1,7 @@
 """Whether a served model's replies show it to be sound."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from quantship.errors import Problem
 from quantship.serving.probes import Reply
@@ -39,15 +39,15 @@ def missed_stops(replies: Sequence[Reply], end_of_turn: int | None) -> Iterator[
 
 def wrong_answers(replies: Sequence[Reply]) -> Iterator[Problem]:
     for reply in replies:
-        probe = reply.probe
-        if probe.expect and probe.expect.casefold() not in reply.text.casefold():
-            cause = f"the reply to {probe.text!r} lacks {probe.expect!r}: {reply.text[:200]!r}"
+        probe, expect = reply.probe, reply.probe.question.expect
+        if expect and expect.casefold() not in reply.text.casefold():
+            cause = f"the reply to {probe.question.text!r} lacks {expect!r}: {reply.text[:200]!r}"
             remedy = "Check that the fine-tune gives this answer, and calibrate on chats like it."
             yield Problem(cause, probe.name, remedy)
 
 
-def gaps(reply: Reply, own_reading: Sequence[float]) -> list[float]:
-    return [abs(a - b) for a, b in zip(reply.log_probabilities, own_reading, strict=True)]
+def gaps(reply: Reply, own_reading: Mapping[int, float]) -> list[float]:
+    return [abs(reply.log_probabilities[at - 1] - ours) for at, ours in own_reading.items()]
 
 
 def disagreement(reply: Reply, gap: float, limit: float) -> Iterator[Problem]:

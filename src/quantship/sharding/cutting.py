@@ -47,23 +47,29 @@ def cut_problems(checkpoint: Checkpoint, sizes: Sequence[int], progress: Progres
 
 
 def _combined(parts: Parts, packing: Packing, split: Split, probe: torch.Tensor) -> torch.Tensor:
-    shards = [_shard(parts, packing, split, rank) for rank in range(split.pieces)]
+    spans = [
+        (segment.start + rank * segment.size // segment.pieces, segment.size // segment.pieces)
+        for segment in split.segments
+        for rank in range(segment.pieces)
+    ]
+    shards = [_shard(parts, packing, split.axis, *span) for span in spans]
     if split.axis == INPUTS:
-        pairs = zip(shards, probe.chunk(split.pieces), strict=True)
-        return torch.stack([shard @ inputs for shard, inputs in pairs]).sum(0)
+        pairs = zip(shards, spans, strict=True)
+        return torch.stack([shard @ probe.narrow(0, *span) for shard, span in pairs]).sum(0)
     return torch.cat([shard @ probe for shard in shards])
 
 
-def _shard(parts: Parts, packing: Packing, split: Split, rank: int) -> torch.Tensor:
+def _shard(parts: Parts, packing: Packing, axis: int, start: int, size: int) -> torch.Tensor:
     """The weight that one rank computes with. It loads matrices only, so no g_idx."""
-    format = WRITABLE[packing.format]
-    axis = format.output_axis if split.axis != INPUTS else 1 - format.output_axis
-    own = {
-        # With one group per row, every rank gets the same scales.
-        name: tensor if tensor.shape[axis] == 1 else tensor.chunk(split.pieces, axis)[rank]
-        for name, tensor in parts.items()
-        if tensor.ndim == 2
-    }
-    shape = list(packing.shape)
-    shape[split.axis] //= split.pieces
-    return format.unpack(own, replace(packing, shape=tuple(shape)), lambda _: None).dequantize()
+    format, whole = WRITABLE[packing.format], packing.shape[axis]
+    along = 1 - format.output_axis if axis == INPUTS else format.output_axis
+
+    def cut(tensor: torch.Tensor) -> torch.Tensor:
+        length = tensor.shape[along]
+        if length == 1:  # with one group per row, every rank gets the same scales
+            return tensor
+        return tensor.narrow(along, start * length // whole, size * length // whole)
+
+    own = {name: cut(tensor) for name, tensor in parts.items() if tensor.ndim == 2}
+    shape = (packing.shape[0], size) if axis == INPUTS else (size, packing.shape[1])
+    return format.unpack(own, replace(packing, shape=shape), lambda _: None).dequantize()

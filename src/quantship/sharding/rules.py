@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 
+from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import family_of
+from quantship.checkpoint.families import family_of, head_counts
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PER_CHANNEL, Packing
 from quantship.errors import Problem
-from quantship.sharding.splits import INPUTS, OUTPUTS, Split, head_counts, splits
+from quantship.sharding.splits import INPUTS, OUTPUTS, Segment, Split, splits
 
 RULES_VERSION = "0.35"
 GROUP_SIZES = (128, 64, 32)
@@ -23,7 +24,8 @@ def shard_problems(model: ModelInfo, ranks: int) -> list[Problem]:
     problems = [*_config_problems(model), *_whole_model_problems(model, ranks)]
     if not any(problem.code in ("heads", "kv-heads") for problem in problems):
         for split in splits(model, family, ranks):
-            problems += _layer_problems(split, model.packed.get(split.module))
+            for segment in split.segments:
+                problems += _layer_problems(split, segment, model.packed.get(split.module))
     first: dict[tuple[str, str], Problem] = {}
     for problem in problems:
         first.setdefault((problem.message, re.sub(r"\d+", "", problem.place)), problem)
@@ -64,25 +66,25 @@ def _whole_model_problems(model: ModelInfo, ranks: int) -> Iterator[Problem]:
     elif kv_heads % ranks and ranks % kv_heads:
         cause = f"{kv_heads} key and value heads neither divide by {ranks} nor divide it"
         yield Problem(cause, "", _OTHER_SIZE, "kv-heads")
-    padded = -(-model.config["vocab_size"] // VOCABULARY_PADDING) * VOCABULARY_PADDING
+    padded = -(-text_config(model.config)["vocab_size"] // VOCABULARY_PADDING) * VOCABULARY_PADDING
     if padded % ranks:
         cause = f"the vocabulary, padded to {padded}, does not divide by {ranks}"
         yield Problem(cause, "", _OTHER_SIZE, "vocabulary")
 
 
-def _layer_problems(split: Split, packing: Packing | None) -> Iterator[Problem]:
+def _layer_problems(split: Split, segment: Segment, packing: Packing | None) -> Iterator[Problem]:
     what = "inputs" if split.axis == INPUTS else "outputs"
-    if split.size % split.pieces:
-        cause = f"{split.size} {what} do not divide by {split.pieces}"
+    if segment.size % segment.pieces:
+        cause = f"{segment.size} {what} do not divide by {segment.pieces}"
         yield Problem(cause, split.module, _OTHER_SIZE, "width")
         return
     if not packing:
         return
     shard = list(packing.shape)
-    shard[split.axis] //= split.pieces
+    shard[split.axis] = segment.size // segment.pieces
     arithmetic = [f"{size}" for size in shard]
-    if split.pieces > 1:
-        arithmetic[split.axis] = f"{split.size} / {split.pieces} = {shard[split.axis]}"
+    if segment.pieces > 1:
+        arithmetic[split.axis] = f"{segment.size} / {segment.pieces} = {shard[split.axis]}"
     group = packing.scheme.group_size
     if group != PER_CHANNEL and shard[INPUTS] % group:
         fitting = [size for size in GROUP_SIZES if shard[INPUTS] % size == 0]
@@ -96,7 +98,7 @@ def _layer_problems(split: Split, packing: Packing | None) -> Iterator[Problem]:
         group == PER_CHANNEL
         and packing.format == "awq"
         and split.axis == INPUTS
-        and split.pieces > 1
+        and segment.pieces > 1
     ):
         cause = "vLLM cannot split AWQ that has one group a row"
         yield Problem(cause, split.module, "Quantize with `group_size: auto`.", "group")

@@ -4,32 +4,43 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import Family, block_count, linear_shape
+from quantship.checkpoint.families import Family, head_counts, linear_shape, units
 
 OUTPUTS, INPUTS = 0, 1
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A whole layer, or q, k, v, gate or up within a fused one. Each is divided on its own."""
+
+    start: int
+    size: int
+    pieces: int  # fewer than the ranks where they share a key and value head
 
 
 @dataclass(frozen=True)
 class Split:
     module: str
     axis: int
-    size: int  # along that axis
-    pieces: int  # fewer than the ranks where they share a key and value head
-
-
-def head_counts(model: ModelInfo) -> tuple[int, int]:
-    """Query heads, and key and value heads."""
-    heads = model.config["num_attention_heads"]
-    return heads, model.config.get("num_key_value_heads") or heads
+    segments: tuple[Segment, ...]
 
 
 def splits(model: ModelInfo, family: Family, ranks: int) -> Iterator[Split]:
-    _, kv_heads = head_counts(model)
-    for block in range(block_count(model)):
-        for sublayer in family.sublayers:
-            for position, path in enumerate((*sublayer.input_paths, sublayer.output_path)):
-                module = f"{family.blocks}.{block}.{path}"
-                axis = INPUTS if path == sublayer.output_path else OUTPUTS
-                key_or_value = sublayer.kind == "attention" and axis == OUTPUTS and position > 0
-                pieces = min(ranks, kv_heads) if key_or_value else ranks
-                yield Split(module, axis, linear_shape(model, module)[axis], pieces)
+    heads, kv_heads = head_counts(model)
+    shared = min(ranks, kv_heads)
+    for unit in units(model, family):
+        # Each output's share of a fused layer, and the pieces that it is cut into.
+        roles = [(1, ranks)] * 2
+        if unit.kind == "attention":
+            roles = [(heads, ranks), (kv_heads, shared), (kv_heads, shared)]
+        by_module = [roles] if len(unit.inputs) == 1 else [[role] for role in roles]
+        for module, parts in zip(unit.input_paths, by_module, strict=True):
+            rows, shares = linear_shape(model, module)[OUTPUTS], sum(share for share, _ in parts)
+            segments: list[Segment] = []
+            for share, pieces in parts:
+                segments.append(
+                    Segment(sum(s.size for s in segments), rows * share // shares, pieces)
+                )
+            yield Split(module, OUTPUTS, tuple(segments))
+        inputs = linear_shape(model, unit.output_path)[INPUTS]
+        yield Split(unit.output_path, INPUTS, (Segment(0, inputs, ranks),))

@@ -78,6 +78,7 @@ class Job:
     ancestors: Sequence[Ancestor]
     output: Path  # where to write a checkpoint
     scratch: Path
+    journal: Path  # outlives a kill or an interrupt, for a step that can resume
     digests: Digests
     progress: Progress = silent
 
@@ -87,7 +88,6 @@ class Outcome:
     summary: str
     metrics: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()  # what the user should know, though the step passed
-    details: Mapping[str, Any] = field(default_factory=dict)  # too long for a summary
     digests: Mapping[str, str] = field(default_factory=dict)  # of outputs hashed while written
 
 

@@ -10,16 +10,21 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.families import family_of
-from quantship.data.rows import first_rows, sample_rows
-from quantship.data.templates import check_tokenizable
 from quantship.errors import FailedError, Problem, refusal
 from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.merge import Merge, fine_tune
+from quantship.steps.merge import Merge, fine_tune_and_base
 from quantship.steps.needs import block_memory, check_device
-from quantship.steps.values import Device, InputFile, Options, Target
+from quantship.steps.sampling import Sampling, check_rows, load_rows
+from quantship.steps.values import Device, Options, Target
 
 if TYPE_CHECKING:
     from quantship.checkpoint.reader import DenseModel
+
+_TOO_COARSE = "Calibrate on more of the fine-tune's own rows, or use a smaller group or more bits."
+_ERASED = (
+    "Rounding undid the fine-tune. Merge with `dtype: float16`, and quantize with `effort: best` "
+    "on the fine-tune's own rows."
+)
 
 
 class Require(Options):
@@ -28,45 +33,48 @@ class Require(Options):
     max_kl: NonNegativeFloat | None = 0.5
     min_top1: Annotated[float, Field(ge=0, le=1)] | None = 0.5
     max_perplexity_ratio: PositiveFloat | None = 2.0
+    min_retention: float | None = 0.5
 
 
-class Evaluate(Options):
-    data: InputFile
+class Evaluate(Sampling):
     samples: PositiveInt = 64
-    max_length: Annotated[int, Field(ge=2)] = 2048
-    seed: int = 0
     require: Require = Require()
+    trust_remote_code: bool = False
     device: Device = "auto"
 
-    unkeyed = frozenset({"device"})
+    unkeyed = frozenset({"device", "trust_remote_code"})
 
 
 def check(options: Evaluate, model: ModelInfo, target: Target) -> Forecast:
     check_device(options.device)
     family = family_of(model)
-    check_tokenizable(first_rows(options.data), model)
-    limits = [f"{name} {limit:g}" for name, limit in options.require if limit is not None]
+    require = options.require
+    if not model.is_merged:
+        if "min_retention" in require.model_fields_set and require.min_retention is not None:
+            cause = "`min_retention` measures an adapter's effect, and no `merge` comes before this"
+            raise refusal(cause, remedy="Merge the adapter in this spec, or remove the limit.")
+        require = require.model_copy(update={"min_retention": None})
+    limits = [f"{name} {limit:g}" for name, limit in require if limit is not None]
     return Forecast(
         model,
         options,
         ", ".join(limits) or "no limits",
-        inputs={"data": options.data},
+        inputs=check_rows(options, "data", model, options.trust_remote_code),
         memory=block_memory(model, family, copies=6),
     )
 
 
-def _reference(job: Job) -> tuple[str, DenseModel]:
-    """The fine-tune before any rounding. With no merge before us, the spec's own model."""
+def _references(job: Job) -> tuple[DenseModel, DenseModel | None]:
+    """The fine-tune before any rounding, and its base. With no merge, just the spec's own model."""
     makers = [ancestor for ancestor in job.ancestors if ancestor.made_this]
     for maker in reversed(makers):
         if isinstance(maker.options, Merge):
-            base = maker.given.open(job.progress)
-            return "fine-tune", fine_tune(maker.options, base.info, base.dense())
-    return "model", (makers[0].given if makers else job.given).open(job.progress).dense()
+            stored = maker.given.open(job.progress)
+            return fine_tune_and_base(maker.options, stored.info, stored.dense())
+    return (makers[0].given if makers else job.given).open(job.progress).dense(), None
 
 
 def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Problem]:
-    remedy = "Calibrate on more of the fine-tune's own rows, or use a smaller group or more bits."
     if not math.isfinite(metrics["kl"]):
         yield Problem(
             "the model's outputs are not finite", remedy="Check the base and the adapter."
@@ -74,29 +82,36 @@ def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Prob
         return
     for name, limit in require:
         side, _, metric = name.partition("_")
-        value = metrics[metric]
-        if limit is not None and not (value <= limit if side == "max" else value >= limit):
+        value = metrics.get(metric)
+        if (
+            limit is not None
+            and value is not None
+            and not (value <= limit if side == "max" else value >= limit)
+        ):
             relation = "above" if side == "max" else "below"
+            remedy = _ERASED if metric == "retention" else _TOO_COARSE
             yield Problem(f"{metric} is {value:.4g}, {relation} `{name}: {limit:g}`", remedy=remedy)
 
 
 def run(options: Evaluate, job: Job) -> Outcome:
-    from quantship.data.tokens import token_counts, tokenize
+    from quantship.data.tokens import token_counts
     from quantship.fidelity.compare import compare
     from quantship.streaming.model import StreamedModel
     from quantship.streaming.workspace import Workspace, choose_device
 
     checkpoint = job.given.open(job.progress)
-    sampled = sample_rows(options.data, options.samples, options.seed)
-    rows = tokenize(sampled, checkpoint.info, checkpoint.path, options.max_length)
-    if not (scored := [row.ids for row in rows if len(row.ids) > 1]):
+    rows = load_rows(options, checkpoint, options.trust_remote_code)
+    if not (scored := [row for row in rows if len(row.ids) > 1]):
         raise refusal("no row has a second token to predict", options.data, "Give longer rows.")
     workspace = Workspace(choose_device(options.device), job.scratch)
-    against, reference = _reference(job)
+    reference, base = _references(job)
+    against = "fine-tune" if base else "model"
     candidate, exact = (
         StreamedModel(model, workspace) for model in (checkpoint.dense(), reference)
     )
-    scores = compare(candidate, exact, scored, job.progress)
+    scores = compare(
+        candidate, exact, StreamedModel(base, workspace) if base else None, scored, job.progress
+    )
 
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
     metrics = {**finite, **token_counts(rows), "reference": against}
@@ -104,6 +119,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
         raise FailedError(*problems, metrics=metrics)
     summary = "KL {kl:.4f}, top-1 {top1:.1%}, perplexity {perplexity:.2f}".format(**scores)
     summary += f" ({against} {scores['reference_perplexity']:.2f})"
+    summary += f", retention {scores['retention']:.1%}" if base else ""
     return Outcome(summary, metrics, checkpoint.notes)
 
 

@@ -110,7 +110,7 @@ def check(options: Merge, model: ModelInfo, target: Target) -> Forecast:
     if rows > _vocabulary(model) and not any(tokenizer.tokenizer_files(a.path) for a in adapters):
         warnings.append("the vocabulary grew, but the adapter has no tokenizer for the new tokens")
     return Forecast(
-        merged,
+        replace(merged, is_merged=True),
         options,
         f"{listed(adapter.path.name for adapter in adapters)} onto {_onto(how, model)}, in {dtype}",
         inputs=inputs,
@@ -133,11 +133,15 @@ def base_as_trained(options: Merge, stored: ModelInfo, base: DenseModel) -> Dens
     return as_trained(base, how) if how else base
 
 
-def fine_tune(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel:
-    """The base with the adapters added in float32, before any rounding."""
+def fine_tune_and_base(
+    options: Merge, stored: ModelInfo, base: DenseModel
+) -> tuple[DenseModel, DenseModel]:
+    """In float32 and unrounded: with the adapters, and with the same tensors but no adapter."""
     from quantship.lora.merging import merged
 
-    return merged(base_as_trained(options, stored, base), _recipe(options, stored))
+    recipe, trained_on = _recipe(options, stored), base_as_trained(options, stored, base)
+    weightless = replace(recipe, adapters=[(adapter, 0.0) for adapter, _ in recipe.adapters])
+    return merged(trained_on, recipe), merged(trained_on, weightless)
 
 
 def run(options: Merge, job: Job) -> Outcome:

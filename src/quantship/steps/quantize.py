@@ -1,67 +1,101 @@
 """quantize: calibrate, solve and pack."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, model_validator
 
-from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.checkpoint.families import family_of
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import Scheme
-from quantship.data.rows import first_rows, sample_rows
-from quantship.data.templates import check_tokenizable
-from quantship.errors import refuse_any
+from quantship.environments import ENVIRONMENT_BYTES
+from quantship.errors import Problem, refuse_any
+from quantship.machine import gpu_count
+from quantship.quantization.engines import ENGINES
 from quantship.quantization.layout import quantized_layout
 from quantship.sharding.rules import GROUP_SIZES, shard_problems
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.needs import block_memory, check_device
-from quantship.steps.values import Choice, Device, InputFile, Options, Target, invalid
-
-
-class Calibration(Options):
-    data: InputFile
-    samples: PositiveInt = 128
-    max_length: Annotated[int, Field(ge=2)] = 2048
-    seed: int = 0
+from quantship.steps.sampling import Sampling, check_rows, load_rows
+from quantship.steps.values import Choice, Device, OneOrMore, Options, Target, invalid
 
 
 class Quantize(Options):
-    method: Annotated[Literal["gptq", "rtn"], Choice] = "gptq"
+    method: Annotated[Literal["gptq", "awq", "rtn"] | None, Choice] = None
     effort: Annotated[Literal["fast", "best"], Choice] = "best"
-    format: Annotated[Literal["gptq", "awq", "compressed-tensors"], Choice] = "gptq"
+    format: Annotated[Literal["gptq", "awq", "compressed-tensors"] | None, Choice] = None
     bits: Annotated[Literal[4, 8], Choice] = 4
     group_size: Annotated[Literal["auto", 128, 64, 32, -1], Choice] = "auto"
     symmetric: bool | None = None
     calibration: Annotated[
-        Calibration | None, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)
+        Sampling | None, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)
     ] = None
+    skip: Annotated[tuple[str, ...], OneOrMore] = ()
+    engine: Annotated[Literal["quantship", "autoawq", "auto-gptq"], Choice] = "quantship"
+    trust_remote_code: bool = False
     device: Device = "auto"
 
-    unkeyed = frozenset({"device"})
+    unkeyed = frozenset({"device", "trust_remote_code"})
 
     @model_validator(mode="after")
     def _is_calibrated(self) -> Self:
         if self.method != "rtn" and not self.calibration:
             remedy = "Add `calibration: {data: FILE}`, with rows like the fine-tune's own."
-            raise invalid(f"`method: {self.method}` needs calibration data", remedy)
+            raise invalid("every method but `rtn` needs calibration data", remedy)
         return self
-
-    @property
-    def scheme(self) -> Scheme:
-        return Scheme(self.bits, int(self.group_size), bool(self.symmetric))
 
 
 def _layout(options: Quantize, model: ModelInfo) -> ModelInfo:
-    return quantized_layout(model, family_of(model), WRITABLE[options.format], options.scheme)
+    scheme = Scheme(options.bits, int(options.group_size), bool(options.symmetric))
+    return quantized_layout(model, WRITABLE[str(options.format)], scheme, options.skip)
 
 
-def _settle(options: Quantize, model: ModelInfo, target: Target) -> Quantize:
-    """Fill in what was left open. `auto` is the largest group that serves at every target size."""
-    symmetric = options.format == "gptq" if options.symmetric is None else options.symmetric
-    calibration = None if options.method == "rtn" else options.calibration
+def _with_defaults(options: Quantize) -> Quantize:
+    engine = ENGINES.get(options.engine)
+    method = options.method or (engine.method if engine else "gptq")
+    format = options.format or ("awq" if method == "awq" and options.bits == 4 else "gptq")
+    symmetric = options.symmetric
+    if symmetric is None:
+        symmetric = engine.symmetric if engine else format == "gptq" or options.bits == 8
+    calibration = None if method == "rtn" else options.calibration
+    update = {
+        "method": method,
+        "format": format,
+        "symmetric": symmetric,
+        "calibration": calibration,
+    }
+    return options.model_copy(update=update)
+
+
+def _conflicts(options: Quantize, model: ModelInfo) -> Iterator[Problem]:
+    if options.bits not in WRITABLE[str(options.format)].bits:
+        cause = f"the {options.format} format cannot hold {options.bits} bits"
+        yield Problem(cause, remedy="Set `format: gptq` or `format: compressed-tensors`.")
+    if options.format == "gptq" and not options.symmetric:
+        cause = "vLLM serves the gptq format only if it is symmetric"
+        yield Problem(cause, remedy="Set `format: awq` or `format: compressed-tensors`.")
+    if not (engine := ENGINES.get(options.engine)):
+        return
+    has_cuda = options.device != "cpu" and gpu_count() > 0
+    needs = {
+        f"`method: {engine.method}`": options.method == engine.method,
+        f"`symmetric: {str(engine.symmetric).lower()}`": options.symmetric == engine.symmetric,
+        f"`bits` of {' or '.join(map(str, engine.bits))}": options.bits in engine.bits,
+        "no `skip`": not options.skip,
+        f"a model of type {', '.join(engine.families)}": model.config["model_type"]
+        in engine.families,
+        "a CUDA device": has_cuda or not engine.needs_cuda,
+    }
+    for need in (need for need, met in needs.items() if not met):
+        remedy = "Leave `engine` out, to use quantship's own."
+        yield Problem(f"`engine: {engine.name}` needs {need}", remedy=remedy)
+
+
+def _with_group_size(options: Quantize, model: ModelInfo, target: Target) -> Quantize:
+    """`auto` is the largest group that serves at every target size."""
     for size in GROUP_SIZES if options.group_size == "auto" else (options.group_size,):
-        update = {"group_size": size, "symmetric": symmetric, "calibration": calibration}
-        settled = options.model_copy(update=update)
+        settled = options.model_copy(update={"group_size": size})
         layout = _layout(settled, model)
         problems = [p for ranks in target.tensor_parallel for p in shard_problems(layout, ranks)]
         if not any(problem.code == "group" for problem in problems):
@@ -72,64 +106,49 @@ def _settle(options: Quantize, model: ModelInfo, target: Target) -> Quantize:
 
 def check(options: Quantize, model: ModelInfo, target: Target) -> Forecast:
     check_device(options.device)
-    unused = options.method == "rtn" and options.calibration
-    options = _settle(options, model, target)
+    family, unused = family_of(model), options.method == "rtn" and options.calibration
+    options = _with_defaults(options)
+    refuse_any(_conflicts(options, model))
+    options = _with_group_size(options, model, target)
+    quantized, inputs = _layout(options, model), {}
     if options.calibration:
-        check_tokenizable(first_rows(options.calibration.data), model)
-    quantized = _layout(options, model)
-    return Forecast(
-        quantized,
-        options,
-        _describe(options),
-        inputs={"calibration": options.calibration.data} if options.calibration else {},
-        warnings=["`method: rtn` does not use `calibration`"] if unused else [],
-        memory=block_memory(model, family_of(model), copies=8),
-        disk=quantized.size,
-    )
+        inputs = check_rows(options.calibration, "calibration", model, options.trust_remote_code)
+    memory, disk = block_memory(model, family, copies=10), 2 * quantized.size  # with its journal
+    if engine := ENGINES.get(options.engine):
+        memory += (whole := as_dense(model, model.dtype).size)
+        disk += whole + (0 if engine.environment.is_built else ENVIRONMENT_BYTES)
+    warnings = ["`method: rtn` does not use `calibration`"] if unused else []
+    return Forecast(quantized, options, _describe(options), inputs, {}, warnings, memory, disk)
 
 
 def _describe(options: Quantize) -> str:
-    method = "rtn" if options.method == "rtn" else f"{options.method} ({options.effort})"
-    return f"{method}, {options.bits} bits, group {options.group_size}"
+    how = options.engine if options.engine in ENGINES else options.effort
+    method = "rtn" if options.method == "rtn" else f"{options.method} ({how})"
+    return f"{method}, {options.bits} bits, group {options.group_size}, as {options.format}"
 
 
 def run(options: Quantize, job: Job) -> Outcome:
-    import torch
-
-    from quantship.quantization.export import export, round_layers
-    from quantship.quantization.grid import Grid
-    from quantship.streaming.workspace import Workspace, choose_device
+    from quantship.quantization.job import quantize
 
     source = job.given.open(job.progress)
-    dense, planned = source.dense(), _layout(options, source.info)
-    grid = Grid(options.scheme, getattr(torch, planned.dtype))
-    workspace = Workspace(choose_device(options.device), job.scratch)
-    counts = {}
-    if data := options.calibration:
-        from quantship.data.tokens import token_counts, tokenize
-        from quantship.quantization.calibration import solve_blocks
-        from quantship.streaming.model import StreamedModel
-
-        job.progress("tokenizing")
-        sampled = sample_rows(data.data, data.samples, data.seed)
-        rows = tokenize(sampled, source.info, source.path, data.max_length)
-        counts = {f"calibration_{name}": count for name, count in token_counts(rows).items()}
-        layers = solve_blocks(StreamedModel(dense, workspace), rows, grid, options.effort == "best")
-    else:
-        layers = round_layers(dense, list(planned.packed), grid, workspace.device)
-    done = export(dense, layers, planned, job.output, job.progress)
-
-    metrics = {
-        **options.model_dump(include={"method", "format", "bits", "group_size", "symmetric"}),
-        **counts,
-        "device": str(workspace.device),
-        "layers": len(done.errors),
-        "mean_layer_error": sum(done.errors.values()) / len(done.errors),
-        "bytes": planned.size,
-    }
-    notes = [*source.notes, *(f"{layer}: {how}" for layer, how in done.recoveries.items())]
-    summary = f"{_describe(options)}, on {workspace.device}"
-    return Outcome(summary, metrics, notes, {"layer_errors": done.errors}, done.digests)
+    job.progress("tokenizing")
+    sampling, trusted = options.calibration, options.trust_remote_code
+    done = quantize(
+        source.dense(),
+        _layout(options, source.info),
+        load_rows(sampling, source, trusted) if sampling else [],
+        method=ENGINES.get(options.engine) or str(options.method),
+        best=options.effort == "best",
+        device=options.device,
+        output=job.output,
+        scratch=job.scratch,
+        journal=job.journal,
+        progress=job.progress,
+    )
+    shown = {"method", "format", "bits", "group_size", "symmetric", "engine"}
+    metrics = options.model_dump(include=shown) | done.metrics
+    summary = f"{_describe(options)}, on {metrics['device']}"
+    return Outcome(summary, metrics, [*source.notes, *done.notes], done.digests)
 
 
 STEP = Step("quantize", 1, "transform", Quantize, check, run)

@@ -15,16 +15,18 @@ from pydantic import (
 )
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.templates import require_tokenizer
+from quantship.data.rows import Row
+from quantship.data.templates import check_tokenizable, require_tokenizer
+from quantship.environments import ENVIRONMENT_BYTES
 from quantship.errors import FailedError, refusal, refuse_any
 from quantship.machine import gpu_count
-from quantship.serving import environment
+from quantship.serving import VLLM
 from quantship.serving.cpu_plugin import VLLM_VERSION
-from quantship.serving.placement import cpu_memory, size_to_serve
+from quantship.serving.placement import beyond_cpu_kernels, cpu_memory, size_to_serve
 from quantship.sharding.rules import shard_problems
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.needs import INTERPRETER_BYTES
-from quantship.steps.values import OneOrMore, Options, Target, beside_spec, invalid
+from quantship.steps.values import InputFile, OneOrMore, Options, Target, beside_spec, invalid
 from quantship.text import listed
 
 CPU_NOTE = (
@@ -51,6 +53,7 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 class Prompt(Options):
     ask: Annotated[str, Field(min_length=1)]
     expect: Annotated[str, Field(min_length=1)] | None = None
+    image: InputFile | None = None
 
 
 class Require(Options):
@@ -79,33 +82,40 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
         cause = f"the target is vLLM {target.vllm}, and quantship installs only {VLLM_VERSION}"
         raise refusal(cause, remedy=f"Give this step a `command` that runs vLLM {target.vllm}.")
     require_tokenizer(model)
+    images = {f"image {n}": p.image for n, p in enumerate(options.prompts, 1) if p.image}
+    check_tokenizable([Row(name, images=(image,)) for name, image in images.items()], model)
     gpus = gpu_count()
+    if not gpus and not options.command and (lacking := beyond_cpu_kernels(model)):
+        cause = f"there is no GPU, and quantship's CPU kernels have no {lacking}"
+        raise refusal(cause, remedy="Run this step on a machine with a GPU.")
     ranks = options.tensor_parallel or size_to_serve(model, target.tensor_parallel, gpus)
     if gpus and ranks > gpus:
         cause = f"`tensor_parallel: {ranks}` needs {ranks} GPUs, and this machine shows {gpus}"
         raise refusal(cause, remedy="Leave it out, to serve at the largest size that fits.")
     refuse_any(shard_problems(model, ranks))
-    to_install = not options.command and not environment.is_built()
+    to_install = not options.command and not VLLM.is_built
     return Forecast(
         model,
         options.model_copy(update={"tensor_parallel": ranks}),
         f"vLLM on {'GPU' if gpus else 'CPU'} at tensor parallel {ranks}",
+        inputs=images,
         facts={"gpu": bool(gpus), **target.model_dump(mode="json")},
         memory=INTERPRETER_BYTES * 4 * ranks if gpus else cpu_memory(model, ranks),
-        disk=environment.ENVIRONMENT_BYTES if to_install else 0,
+        disk=ENVIRONMENT_BYTES if to_install else 0,
     )
 
 
 def run(options: Smoke, job: Job) -> Outcome:
     from quantship.serving.examination import Examination, examine
+    from quantship.serving.probes import Question
 
     checkpoint, ranks = job.given.open(job.progress), options.tensor_parallel or 1
     examination = Examination(
-        command=options.command or environment.vllm_command(job.progress),
+        command=options.command or [VLLM.program("vllm", job.progress), "serve"],
         arguments=options.args,
         ranks=ranks,
         track_weights=job.target.is_release(VLLM_VERSION),
-        asks=[(prompt.ask, prompt.expect) for prompt in options.prompts],
+        asks=[Question(prompt.ask, prompt.expect, prompt.image) for prompt in options.prompts],
         max_tokens=options.max_tokens,
         **options.require.model_dump(),
     )

@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from quantship.errors import RefusedError, refusal
+from quantship.errors import FailedError, RefusedError, refusal
 from quantship.files import check_writable, read_json, write_json
 from quantship.progress import Progress
 from quantship.store.digests import Digests, Listing
@@ -18,6 +19,7 @@ from quantship.store.digests import Digests, Listing
 FORMAT = 1
 CHECKPOINT = "checkpoint"
 LOG = "step.log"
+JOURNAL_SECONDS = 7 * 86400  # after which nobody is coming back to resume
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,6 @@ class Entry:
     summary: str
     metrics: Mapping[str, Any]
     notes: list[str]
-    details: Mapping[str, Any]
     versions: Mapping[str, str]
 
 
@@ -59,7 +60,12 @@ class Store:
             (self.root / name).mkdir(parents=True, exist_ok=True)
         if not (self.root / "store.json").exists():
             write_json(self.root / "store.json", {"format": FORMAT})
-        for leftover in (self.root / "staging").glob("?" * 64 + ".*"):
+        leftovers = list((self.root / "staging").glob("?" * 64 + ".*"))
+        for journal in (self.root / "journals").glob("?" * 64):
+            with suppress(FileNotFoundError):
+                if time.time() - journal.stat().st_mtime > JOURNAL_SECONDS:
+                    leftovers.append(journal)
+        for leftover in leftovers:
             with suppress(Timeout), self._lock(leftover.stem).acquire(timeout=0):
                 shutil.rmtree(leftover, ignore_errors=True)
 
@@ -98,6 +104,19 @@ class Store:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def journal(self, key: str, afresh: bool) -> Iterator[Path]:
+        """A folder for finished parts of the work, kept unless the step reaches a verdict."""
+        folder = self.root / "journals" / key
+        if afresh:
+            shutil.rmtree(folder, ignore_errors=True)
+        try:
+            yield folder
+        except (RefusedError, FailedError):
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        shutil.rmtree(folder, ignore_errors=True)
 
     def commit(self, entry: Entry, staged: Path) -> None:
         write_json(staged / "manifest.json", {"format": FORMAT, **asdict(entry)})

@@ -2,11 +2,12 @@
 
 The model is built without weights. Its own forward pass runs with every block stubbed, which shows
 the arguments that it really passes to each. The real blocks are then replayed with those, so
-masks, rotary tables and scaling are always transformers' own.
+masks, rotary tables, scaling and image features are always transformers' own.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,15 +15,15 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.families import family_of
 from quantship.checkpoint.reader import DenseModel
-from quantship.errors import refusal
 from quantship.progress import Progress, tracked
 from quantship.streaming.batches import Batch
+from quantship.streaming.skeleton import build_skeleton, find_sources
+from quantship.streaming.transfers import OnHost
 from quantship.streaming.workspace import Kept, Workspace
-from quantship.text import listed
 
 LOGITS_PER_CHUNK = 1 << 24
 
@@ -51,20 +52,29 @@ class StreamedModel:
     def __init__(self, weights: DenseModel, workspace: Workspace) -> None:
         self.weights, self.workspace = weights, workspace
         self.family = family_of(weights.info)
-        self._skeleton = _build_skeleton(weights.info.config, workspace.device)
-        self._skeleton_blocks = list(self._skeleton.get_submodule(self.family.blocks).children())
-        self._tied = bool(self._skeleton.config.tie_word_embeddings)
-        self._check_tensors()
+        self._skeleton = build_skeleton(weights.info, self.family, workspace.device)
+        self._sources = find_sources(self._skeleton, weights.info, self.family)
+        self._paths = {module: path for path, module in self._skeleton.named_modules()}
+        decoder = next(
+            m for m in self._paths if hasattr(m, "embed_tokens") and hasattr(m, "layers")
+        )
+        self._embedding, self._norm = decoder.embed_tokens, decoder.norm
+        self._blocks: list[nn.Module] = list(decoder.layers)
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[dict[str, OnHost]]] = {}
 
     @property
     def depth(self) -> int:
-        return len(self._skeleton_blocks)
+        return len(self._blocks)
 
     def block(self, index: int) -> nn.Module:
-        """A loaded block, in float32, which the caller owns."""
-        config = self._skeleton.config
-        block = copy.deepcopy(self._skeleton_blocks[index], {id(config): config})
-        self._fill(block, f"{self.family.blocks}.{index}")
+        """A loaded block, in float32, which the caller owns. The next one is read meanwhile."""
+        ahead = self._ahead.pop(index, None)
+        state = ahead.result() if ahead else self._read(self._blocks[index])
+        if index + 1 < self.depth:
+            self._ahead = {index + 1: self._reader.submit(self._read, self._blocks[index + 1])}
+        block = copy.deepcopy(self._blocks[index])
+        self._fill(block, state)
         return block
 
     def embed(self, batches: Sequence[Batch]) -> tuple[list[Kept], list[list[BlockCall]]]:
@@ -78,15 +88,18 @@ class StreamedModel:
             calls[index].append(BlockCall(args, kwargs))
             return states
 
-        family = self.family
+        body, device = self._skeleton.base_model, self.workspace.device
+        towers = [module for name, module in body.named_children() if name in self.family.towers]
+        seeing = any(batch.rows[0].pictures for batch in batches)
         with (
-            self._loaded(
-                {family.embedding: family.embedding, family.final_norm: family.final_norm}
-            ),
+            self._loaded([self._embedding, self._norm, *(towers if seeing else ())]),
             self._blocks_stubbed(record),
         ):
             for batch in batches:
-                self._skeleton.base_model(batch.ids.to(self.workspace.device), use_cache=False)
+                pictures = batch.rows[0].pictures
+                inputs = pictures(batch.ids) if pictures else {"input_ids": batch.ids}
+                self._forget_positions()
+                body(**{name: value.to(device) for name, value in inputs.items()}, use_cache=False)
         return hidden, calls
 
     def run_blocks(self, batches: Sequence[Batch], activity: str, progress: Progress) -> list[Kept]:
@@ -96,6 +109,7 @@ class StreamedModel:
             block = self.block(index)
             for number, call in enumerate(calls[index]):
                 hidden[number] = self.workspace.keep(call(block, hidden[number]()))
+            del block
         return hidden
 
     @contextmanager
@@ -103,85 +117,52 @@ class StreamedModel:
         """Gives a function from the last block's output for some tokens to log-probabilities."""
 
         def log_probabilities(states: torch.Tensor) -> torch.Tensor:
+            self._forget_positions()
             with self._blocks_stubbed(lambda *_, **__: states[None]):
                 logits = self._skeleton(inputs_embeds=states[None], use_cache=False).logits
             return cast(torch.Tensor, logits[0].log_softmax(-1))
 
-        family = self.family
-        table = family.embedding if self._tied else family.head  # as vLLM reads a tied model
-        with self._loaded({family.head: table, family.final_norm: family.final_norm}):
+        with self._loaded([self._skeleton.get_output_embeddings(), self._norm]):
             yield log_probabilities
 
     @property
     def tokens_per_chunk(self) -> int:
         """How many tokens to give the head at once, so that their logits stay small."""
-        return max(1, LOGITS_PER_CHUNK // int(self.weights.info.config["vocab_size"]))
+        return max(1, LOGITS_PER_CHUNK // int(text_config(self.weights.info.config)["vocab_size"]))
+
+    def _forget_positions(self) -> None:
+        """Qwen-VL keeps an offset from the last input that had images, as if it were generating."""
+        if hasattr(self._skeleton.base_model, "rope_deltas"):
+            self._skeleton.base_model.rope_deltas = None
 
     @contextmanager
     def _blocks_stubbed(self, forward: Callable[..., torch.Tensor]) -> Iterator[None]:
         with ExitStack() as stack:
-            for index, block in enumerate(self._skeleton_blocks):
+            for index, block in enumerate(self._blocks):
                 stack.enter_context(stubbed(block, partial(forward, index)))
             yield
 
     @contextmanager
-    def _loaded(self, sources: Mapping[str, str]) -> Iterator[None]:
-        modules = {path: self._skeleton.get_submodule(path) for path in sources}
-        empty = {path: module.state_dict() for path, module in modules.items()}
+    def _loaded(self, modules: Iterable[Any]) -> Iterator[None]:
+        empty = {module: module.state_dict() for module in modules}
         try:
-            for path, module in modules.items():
-                self._fill(module, sources[path])
+            for module in empty:
+                self._fill(module, self._read(module))
             yield
         finally:
-            for path, module in modules.items():
-                module.load_state_dict(empty[path], assign=True)
+            for module, state in empty.items():
+                module.load_state_dict(state, assign=True)
 
-    def _fill(self, module: nn.Module, prefix: str) -> None:
-        device = self.workspace.device
-        state = {
-            n: self.weights.load(f"{prefix}.{n}").to(device).float() for n in module.state_dict()
-        }
-        module.load_state_dict(state, assign=True)
+    def _read(self, module: nn.Module) -> dict[str, OnHost]:
+        state = {}
+        for name, empty in module.state_dict().items():
+            parts = [
+                self.weights.load(part) for part in self._sources[f"{self._paths[module]}.{name}"]
+            ]
+            whole = torch.cat(parts) if parts[1:] else parts[0]
+            state[name] = self.workspace.transfers.staged(whole.view(empty.shape))
+        return state
 
-    def _check_tensors(self) -> None:
-        """Names and shapes must agree both ways, or part of the model would go unused or unset."""
-        wanted = {name: tuple(t.shape) for name, t in self._skeleton.state_dict().items()}
-        stored = {name: t.shape for name, t in self.weights.info.tensors.items()}
-        if self._tied:
-            for shapes in (wanted, stored):
-                shapes.pop(f"{self.family.head}.weight", None)
-        wrong = [
-            f"{name} is {stored.get(name, 'missing')}, not {wanted.get(name, 'absent')}"
-            for name in sorted(wanted.keys() | stored.keys())
-            if wanted.get(name) != stored.get(name) and "rotary_emb" not in name
-        ]
-        if wrong:
-            cause = f"the tensors do not fit the config: {listed(wrong, most=3)}"
-            remedy = "Use the config.json that was saved with the weights."
-            raise refusal(cause, self.weights.info.label, remedy)
-
-
-class _Skeleton(nn.Module):
-    """For the type checker: what we use of transformers' model classes."""
-
-    config: Any
-    base_model: nn.Module
-
-
-def _build_skeleton(settings: Mapping[str, Any], device: torch.device) -> _Skeleton:
-    """Parameters stay on the meta device. Buffers, such as rotary frequencies, are real."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return nn.Parameter(parameter.to("meta"), requires_grad=False)
-
-    config = AutoConfig.for_model(**copy.deepcopy(dict(settings)))
-    # Fused attention leaves Gemma 2's soft cap out.
-    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else "sdpa"
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation=attention
-        )
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
-    return cast(_Skeleton, model.eval())
+    def _fill(self, module: nn.Module, state: dict[str, OnHost]) -> None:
+        upload = self.workspace.transfers.upload
+        module.load_state_dict({n: upload(state.pop(n)).float() for n in list(state)}, assign=True)

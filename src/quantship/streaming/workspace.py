@@ -3,15 +3,14 @@
 import itertools
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from quantship.errors import refusal
 from quantship.machine import available_memory
-from quantship.streaming.batches import TOKENS_PER_BATCH
-
-Kept = Callable[[], torch.Tensor]  # brings a kept tensor back to the device
+from quantship.streaming.transfers import OnHost, Transfers
 
 
 def choose_device(name: str) -> torch.device:
@@ -21,7 +20,20 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         cause = f"`device: {name}` is not available: torch sees {torch.cuda.device_count()} GPUs"
         raise refusal(cause, remedy="Use `device: auto`, or install a CUDA build of torch.")
+    if device.index is not None and device.type == "cuda":
+        torch.cuda.set_device(device)
     return device
+
+
+@dataclass(frozen=True, eq=False)
+class Kept:
+    """A tensor in main memory or on disk. Calling it brings the tensor to the device."""
+
+    fetch: Callable[[], OnHost]
+    transfers: Transfers
+
+    def __call__(self) -> torch.Tensor:
+        return self.transfers.upload(self.fetch())
 
 
 class Workspace:
@@ -29,7 +41,7 @@ class Workspace:
 
     def __init__(self, device: torch.device, scratch: Path, budget: int | None = None) -> None:
         self.device = device
-        self.tokens_per_batch = TOKENS_PER_BATCH[device.type]
+        self.transfers = Transfers(device)
         self.spilled = False
         self._scratch = scratch
         self._room = available_memory() // 3 if budget is None else budget
@@ -37,16 +49,13 @@ class Workspace:
 
     def keep(self, tensor: torch.Tensor) -> Kept:
         """The space is given back when the result is dropped."""
-        tensor = tensor.cpu()
-        return self._in_memory(tensor) if tensor.nbytes <= self._room else self._on_disk(tensor)
-
-    def _in_memory(self, tensor: torch.Tensor) -> Kept:
-        def fetch() -> torch.Tensor:
-            return tensor.to(self.device)
-
-        self._room -= tensor.nbytes
-        weakref.finalize(fetch, self._release, tensor.nbytes)
-        return fetch
+        size, held = tensor.nbytes, self.transfers.download(tensor.contiguous())
+        if size > self._room:
+            return self._on_disk(held.read())
+        kept = Kept(lambda: held, self.transfers)
+        self._room -= size
+        weakref.finalize(kept, self._release, size)
+        return kept
 
     def _release(self, size: int) -> None:
         self._room += size
@@ -55,13 +64,14 @@ class Workspace:
         path = self._scratch / f"activations-{next(self._numbers)}"
         shape, dtype = tensor.shape, tensor.dtype
 
-        def fetch() -> torch.Tensor:
+        def fetch() -> OnHost:
             values = torch.empty(shape, dtype=dtype)
             with path.open("rb") as stream:
                 stream.readinto(values.view(torch.uint8).numpy().data)
-            return values.to(self.device)
+            return OnHost(values)
 
         self.spilled = True
-        path.write_bytes(tensor.contiguous().view(torch.uint8).numpy().data)
-        weakref.finalize(fetch, path.unlink, missing_ok=True)
-        return fetch
+        path.write_bytes(tensor.view(torch.uint8).numpy().data)
+        kept = Kept(fetch, self.transfers)
+        weakref.finalize(kept, path.unlink, missing_ok=True)
+        return kept

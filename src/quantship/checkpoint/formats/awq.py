@@ -8,7 +8,6 @@ scales   groups x outputs              outputs x groups, padded
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
@@ -21,6 +20,7 @@ from quantship.checkpoint.packed import (
     Packing,
     Parts,
     Scheme,
+    Selection,
     WritableFormat,
     infer_group_size,
 )
@@ -99,14 +99,14 @@ def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
     }
 
 
-def declare(scheme: Scheme, packed: Sequence[str], dense: Sequence[str]) -> dict[str, Any]:
+def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
     return {
         "quant_method": "awq",
         "version": "gemm",
         "bits": 4,
         "group_size": scheme.group_size,
         "zero_point": True,  # a symmetric grid stores its zero points too
-        "modules_to_not_convert": list(dense),
+        "modules_to_not_convert": list(selection.dense),
     }
 
 

@@ -9,8 +9,8 @@ weight_g_idx       int32  the group of each input, with `actorder: group`
 
 from __future__ import annotations
 
+import re
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
@@ -23,6 +23,7 @@ from quantship.checkpoint.packed import (
     Packing,
     Parts,
     Scheme,
+    Selection,
     WritableFormat,
     infer_group_size,
 )
@@ -98,7 +99,7 @@ def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
     return parts
 
 
-def declare(scheme: Scheme, packed: Sequence[str], dense: Sequence[str]) -> dict[str, Any]:
+def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
     weights = {"type": "int", "num_bits": scheme.bits, "symmetric": scheme.symmetric}
     if scheme.group_size == PER_CHANNEL:
         weights |= {"strategy": "channel"}
@@ -109,7 +110,7 @@ def declare(scheme: Scheme, packed: Sequence[str], dense: Sequence[str]) -> dict
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": list(dense),
+        "ignore": [rf"re:(.*\.)?{re.escape(name)}(\..*)?$" for name in selection.dense],
     }
 
 

@@ -8,7 +8,7 @@ g_idx    int32  the group of each input
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
 from typing import Any
 
 from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
@@ -20,6 +20,7 @@ from quantship.checkpoint.packed import (
     Packing,
     Parts,
     Scheme,
+    Selection,
     WritableFormat,
     infer_group_size,
 )
@@ -102,7 +103,7 @@ def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
     }
 
 
-def declare(scheme: Scheme, packed: Sequence[str], dense: Sequence[str]) -> dict[str, Any]:
+def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
     return {
         "quant_method": "gptq",
         "checkpoint_format": "gptq",
@@ -110,7 +111,20 @@ def declare(scheme: Scheme, packed: Sequence[str], dense: Sequence[str]) -> dict
         "group_size": scheme.group_size,
         "sym": scheme.symmetric,
         "desc_act": False,
+        **_exceptions(selection),
     }
+
+
+def _exceptions(selection: Selection) -> dict[str, Any]:
+    """vLLM goes by the tensors. Other loaders take a list for every block, or patterns."""
+    if not selection.skipped:
+        return {}
+    packed, skipped = (
+        {name.split(".", 2)[2] for name in names} for names in (selection.packed, selection.skipped)
+    )
+    if packed.isdisjoint(skipped) and not selection.towers and not selection.routers:
+        return {"modules_in_block_to_quantize": [[name] for name in sorted(packed)]}
+    return {"dynamic": {rf"-:.*\.{re.escape(name)}$": {} for name in selection.skipped}}
 
 
 GPTQ = WritableFormat(

@@ -1,0 +1,171 @@
+"""quantship's GPTQ and AWQ beside the peers, at 4 bits and group 64, with equal threads and tokens.
+
+Usage: python benchmarks/quantize.py PART... --calibration ROWS.jsonl --heldout ROWS.jsonl
+
+gptq       both efforts and AWQ beside llm-compressor, asymmetric
+symmetric  both efforts beside llm-compressor
+gptqmodel  GPTQModel, then a LoRA trained on its 4-bit result, merged and quantized again
+awq        `fast` beside AutoAWQ: accuracy on 4 rows, and speed on 3 layers
+confirm    only GPTQ's asymmetric comparison, for another model or text
+memory     peak memory of `best` at two depths, one ten times the other
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from measure import machine, print_table
+from peft import LoraConfig, get_peft_model
+from tools import Bench
+from transformers import AutoModelForCausalLM
+
+from quantship.checkpoint.description import with_setting
+from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.writer import write_checkpoint
+from quantship.data.rows import read_rows
+from quantship.data.tokens import Encoder
+
+HEADER = ["Tool", "Seconds", "Times the peer's speed", "KL", "Of the peer's KL", "Peak GiB"]
+
+
+def side_by_side(title, bench, model, heldout, results):
+    """The first result is the peer's."""
+    kls = {name: bench.score(run.folder, model, heldout)["kl"] for name, run in results.items()}
+    peer, peer_kl = next(iter(results.values())), next(iter(kls.values()))
+    print(f"\n{title}\n")
+    rows = [
+        (
+            n,
+            f"{r.seconds:.0f}",
+            f"{peer.seconds / r.seconds:.2f}",
+            f"{kls[n]:.4f}",
+            f"{kls[n] / peer_kl:.2f}",
+            f"{r.gib:.2f}",
+        )
+        for n, r in results.items()
+    ]
+    print_table(HEADER, rows)
+
+
+def against_llmcompressor(bench, model, rows, heldout, grid="asymmetric", methods=("gptq",)):
+    results = {"llm-compressor GPTQ": bench.peer("llmcompressor", model, rows, grid)}
+    for method in methods:
+        for effort in ("fast", "best"):
+            results[f"{method} `{effort}`"] = bench.ours(model, rows, method, effort, grid)
+    side_by_side(grid, bench, model, heldout, results)
+
+
+def first_layers(bench, model, count):
+    source, folder = Checkpoint(model), bench.folder()
+    depth = lambda name: int(name.split(".")[2]) if ".layers." in name else 0  # noqa: E731
+    tensors = {name: info for name, info in source.info.tensors.items() if depth(name) < count}
+    config = with_setting(source.info.config, "num_hidden_layers", count)
+    write_checkpoint(folder, replace(source.info, config=config, tensors=tensors), source.read)
+    return folder
+
+
+def some_rows(bench, rows, count):
+    lines, file = rows.read_text().splitlines(), bench.folder()
+    file.write_text("\n".join(lines[n % len(lines)] for n in range(count)))
+    return file
+
+
+def against_autoawq(bench, model, rows, heldout):
+    few = some_rows(bench, rows, 4)
+    results = {"AutoAWQ, unclipped": bench.peer("autoawq", model, few, "unclipped")}
+    results["awq `fast`"] = bench.ours(model, few, "awq", "fast")
+    side_by_side("4 rows", bench, model, heldout, results)
+    short = first_layers(bench, model, 3)
+    theirs, ours = (
+        bench.peer("autoawq", short, rows, "defaults"),
+        bench.ours(short, rows, "awq", "fast"),
+    )
+    print(f"\n3 layers: AutoAWQ's defaults {theirs.seconds:.0f} s, awq `fast` {ours.seconds:.1f} s")
+
+
+def train_lora(base, rows, folder):
+    torch.manual_seed(0)
+    ids = torch.tensor([row.input_ids for row in read_rows(rows)])
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    live = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW(live.parameters(), lr=3e-4)
+    for step in range(40):
+        row = ids[step % len(ids)][None]
+        live(input_ids=row, labels=row).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    live.save_pretrained(folder)
+
+
+def after_gptqmodel(bench, model, rows, heldout):
+    packed = bench.peer("gptqmodel", model, rows, "asymmetric")
+    kl = bench.score(packed.folder, model, heldout)["kl"]
+    print(f"\nGPTQModel: {packed.seconds:.0f} s, KL {kl:.4f}, {packed.gib:.2f} GiB\n", flush=True)
+
+    base = bench.steps(packed.folder, {"uses": "dequantize", "dtype": "float32"}).folder
+    train_lora(base, rows, adapter := bench.folder())
+    merge = {"uses": "merge", "adapter": str(adapter)}
+    live, merged = (bench.steps(base, merge | {"dtype": d}).folder for d in ("float32", "float16"))
+    rounding = {"uses": "quantize", "method": "rtn", "format": "awq", "group_size": 64}
+    folders = {
+        "llm-compressor GPTQ": bench.peer("llmcompressor", merged, rows, "asymmetric").folder,
+        "gptq `best`": bench.ours(merged, rows, "gptq", "best").folder,
+        "rtn": bench.steps(merged, rounding).folder,
+    }
+    scores = {name: bench.score(folder, live, heldout, base) for name, folder in folders.items()}
+    peer = next(iter(scores.values()))
+    print(f"A LoRA on that base, whose KL with no adapter is {peer['base_kl']:.4f}\n")
+    table = [
+        (n, f"{s['kl']:.4f}", f"{s['kl'] / peer['kl']:.3f}", f"{s['retention']:.2f}")
+        for n, s in scores.items()
+    ]
+    print_table(["Tool", "KL", "Of the peer's KL", "Retention"], table)
+
+
+def memory(bench, model, rows, heldout):
+    for layers in (2, 20):
+        run = bench.ours(first_layers(bench, model, layers), rows, "gptq", "best")
+        print(f"{layers} layers, `best`: {run.gib:.2f} GiB in {run.seconds:.0f} s", flush=True)
+
+
+PARTS = {
+    "gptq": lambda *given: against_llmcompressor(*given, methods=("gptq", "awq")),
+    "symmetric": lambda *given: against_llmcompressor(*given, grid="symmetric"),
+    "gptqmodel": after_gptqmodel,
+    "awq": against_autoawq,
+    "confirm": against_llmcompressor,
+    "memory": memory,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--heldout", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    model = Path(
+        snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    )
+    torch.set_num_threads(arguments.threads)
+    print(arguments.model, "on", machine(arguments.threads))
+    with tempfile.TemporaryDirectory() as work:
+        bench, encoder = Bench(Path(work), arguments.threads), Encoder(Checkpoint(model))
+        rows = bench.folder()  # tokenized once, so that every tool gets the same tokens
+        tokens = (encoder.encode(row).ids for row in read_rows(arguments.calibration))
+        rows.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in tokens))
+        for part in arguments.parts:
+            PARTS[part](bench, model, rows, arguments.heldout.absolute())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""Each quantizer as a whole process, and one way to score the files that any of them saves."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import uv
+from measure import measure, quantship
+
+from quantship.checkpoint.reader import Checkpoint
+from quantship.data.rows import read_rows
+from quantship.data.tokens import Encoder
+from quantship.fidelity.compare import compare
+from quantship.machine import cache_folder
+from quantship.streaming.model import StreamedModel
+from quantship.streaming.workspace import Workspace, choose_device
+
+PEERS = {
+    "llmcompressor": ["llmcompressor==0.15.0"],
+    "gptqmodel": ["gptqmodel==7.6.0"],
+    "autoawq": ["autoawq==0.2.9", "transformers==4.51.3", "datasets>=3.6"],
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    seconds: float
+    gib: float
+
+
+def peer_python(name):
+    """An environment of its own, with the same torch as ours, and warmed so imports are fair."""
+    folder, tool = cache_folder() / "benchmarks" / name, uv.find_uv_bin()
+    if not (folder / "complete").exists():
+        links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+        wanted = [*PEERS[name], f"torch=={metadata.version('torch')}", *links]
+        subprocess.run([tool, "venv", "-q", "--clear", "-p", sys.executable, folder], check=True)
+        subprocess.run(
+            [tool, "pip", "install", "-q", "--compile", "-p", folder, *wanted], check=True
+        )
+        (folder / "complete").touch()
+    return folder / "bin" / "python"
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: Path
+    threads: int
+
+    def folder(self):
+        return Path(tempfile.mkdtemp(dir=self.work)) / "out"
+
+    def peer(self, name, model, rows, setting):
+        output, script = self.folder(), Path(__file__).parent / "peers" / f"run_{name}.py"
+        run = measure(
+            [peer_python(name), script, model, rows, output, setting], self.threads, output.parent
+        )
+        return Result(output, run.seconds, run.gib)
+
+    def steps(self, model, *steps):
+        run = measure(quantship(self.folder(), model, *steps), self.threads)
+        *_, last = json.loads(run.output)["steps"].values()
+        return Result(Path(last["checkpoint"]), run.seconds, run.gib)
+
+    def ours(self, model, rows, method, effort, grid="asymmetric"):
+        options = {
+            "method": method,
+            "effort": effort,
+            "group_size": 64,
+            "symmetric": grid == "symmetric",
+        }
+        step = {"uses": "quantize", "format": "compressed-tensors", "calibration": str(rows)}
+        return self.steps(model, step | options)
+
+    def score(self, folder, reference, heldout, base=None):
+        space = Workspace(choose_device("auto"), self.work)
+        encoder = Encoder(Checkpoint(reference))
+        rows = [encoder.encode(row) for row in read_rows(heldout)]
+        models = [
+            path and StreamedModel(Checkpoint(path).dense(), space)
+            for path in (folder, reference, base)
+        ]
+        return compare(*models, rows)

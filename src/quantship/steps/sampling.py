@@ -1,0 +1,43 @@
+"""The options that choose rows from a data file, for calibration and for evaluation."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field, PositiveInt
+
+from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.families import family_of
+from quantship.data.rows import first_rows, sample_rows
+from quantship.data.templates import check_tokenizable
+from quantship.steps.values import InputFile, Options
+
+if TYPE_CHECKING:
+    from quantship.checkpoint.reader import Checkpoint
+    from quantship.data.tokens import TokenRow
+
+
+class Sampling(Options):
+    data: InputFile
+    samples: PositiveInt = 128
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    seed: int = 0
+
+
+def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -> dict[str, Path]:
+    """The files that the rows come from. Finding the images means reading the whole data file."""
+    rows = first_rows(options.data)
+    if family_of(model).towers:
+        rows = sample_rows(options.data, options.samples, options.seed)
+    check_tokenizable(rows, model, trusted)
+    images = (image for row in rows for image in row.images)
+    return {label: options.data} | {f"{label} image {n}": path for n, path in enumerate(images, 1)}
+
+
+def load_rows(options: Sampling, checkpoint: Checkpoint, trusted: bool) -> list[TokenRow]:
+    from quantship.data.tokens import Encoder
+
+    encoder = Encoder(checkpoint, trusted)
+    rows = sample_rows(options.data, options.samples, options.seed)
+    return [encoder.encode(row, options.max_length) for row in rows]

@@ -7,7 +7,7 @@ symmetric  both efforts beside llm-compressor
 gptqmodel  GPTQModel, then a LoRA trained on its 4-bit result, merged and quantized again
 awq        `fast` beside AutoAWQ: accuracy on 4 rows, and speed on 3 layers
 confirm    only GPTQ's asymmetric comparison, for another model or text
-memory     peak memory of `best` at two depths, one ten times the other
+memory     peak memory of `best` on the model's first --layers
 """
 
 import argparse
@@ -127,8 +127,8 @@ def after_gptqmodel(bench, model, rows, heldout):
     print_table(["Tool", "KL", "Of the peer's KL", "Retention"], table)
 
 
-def memory(bench, model, rows, heldout):
-    for layers in (2, 20):
+def memory(bench, model, rows, depths):
+    for layers in depths:
         run = bench.ours(first_layers(bench, model, layers), rows, "gptq", "best")
         print(f"{layers} layers, `best`: {run.gib:.2f} GiB in {run.seconds:.0f} s", flush=True)
 
@@ -139,7 +139,6 @@ PARTS = {
     "gptqmodel": after_gptqmodel,
     "awq": against_autoawq,
     "confirm": against_llmcompressor,
-    "memory": memory,
 }
 
 
@@ -147,11 +146,12 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("parts", nargs="+", choices=[*PARTS, "memory"])
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--heldout", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--layers", type=int, nargs="+", default=[3, 30])
     arguments = parser.parse_args()
     model = Path(
         snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
@@ -164,7 +164,10 @@ def main():
         tokens = (encoder.encode(row).ids for row in read_rows(arguments.calibration))
         rows.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in tokens))
         for part in arguments.parts:
-            PARTS[part](bench, model, rows, arguments.heldout.absolute())
+            if part == "memory":
+                memory(bench, model, rows, arguments.layers)
+            else:
+                PARTS[part](bench, model, rows, arguments.heldout.absolute())
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@ import torch
 from peft import PeftModel
 
 from quantship.checkpoint.reader import Checkpoint
-from quantship.errors import FailedError
+from quantship.errors import FailedError, RefusedError
 
 from support import models
 from support.steps import run_step
@@ -60,3 +60,15 @@ def test_every_missed_limit_is_reported_with_the_figures(inputs, quantized, tmp_
         run_step("evaluate", quantized, tmp_path, data=inputs / "heldout.jsonl", require=require)
     assert len(raised.value.problems) == 2
     assert raised.value.metrics["kl"] > 0
+
+
+def test_rows_that_the_adapter_does_not_touch_cannot_prove_retention(inputs, tmp_path):
+    options = {"target_modules": ["q_proj"], "trainable_token_indices": [383], "size": 0}
+    live = models.random_adapter(models.load_model(inputs / "base"), **options)
+    live.get_input_embeddings().token_adapter.trainable_tokens_delta["default"].data += 1
+    live.save_pretrained(tmp_path / "adapter")
+    merged = run_step("merge", inputs / "base", tmp_path, adapter=tmp_path / "adapter")
+    data = inputs / "heldout.jsonl"
+    assert "cannot be measured" in run_step("evaluate", merged, tmp_path, data=data).notes
+    with pytest.raises(RefusedError, match="cannot be measured"):
+        run_step("evaluate", merged, tmp_path, data=data, require={"min_retention": 0.9})

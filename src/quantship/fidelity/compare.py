@@ -79,8 +79,9 @@ def compare(
         "perplexity_ratio": _exp(mean["loss"] - mean["reference_loss"]),
     }
     if base:
-        retention = mean["kept"] / mean["effect"] if mean["effect"] else math.nan
-        return found | {"retention": retention, "base_kl": mean["base_kl"]}
+        found["base_kl"] = mean["base_kl"]
+        if mean["effect"]:
+            found["retention"] = mean["kept"] / mean["effect"]
     return found
 
 

@@ -113,14 +113,20 @@ def run(options: Evaluate, job: Job) -> Outcome:
         candidate, exact, StreamedModel(base, workspace) if base else None, scored, job.progress
     )
 
+    notes = list(checkpoint.notes)
+    if scores.get("base_kl") == 0:
+        cause = "the adapter changes nothing on these rows, so its retention cannot be measured"
+        if "min_retention" in options.require.model_fields_set and options.require.min_retention:
+            raise refusal(cause, options.data, "Evaluate on rows like those it was trained on.")
+        notes.append(cause)
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
     metrics = {**finite, **token_counts(rows), "reference": against}
     if problems := list(_shortfalls(options.require, scores)):
         raise FailedError(*problems, metrics=metrics)
     summary = "KL {kl:.4f}, top-1 {top1:.1%}, perplexity {perplexity:.2f}".format(**scores)
     summary += f" ({against} {scores['reference_perplexity']:.2f})"
-    summary += f", retention {scores['retention']:.1%}" if base else ""
-    return Outcome(summary, metrics, checkpoint.notes)
+    summary += f", retention {scores['retention']:.1%}" if "retention" in scores else ""
+    return Outcome(summary, metrics, notes)
 
 
 STEP = Step("evaluate", 1, "check", Evaluate, check, run, reads_ancestors=True)

@@ -133,7 +133,7 @@ def test_values_mean_what_was_typed(load):
     assert (first.options.method, first.options.group_size, first.timeout) == ("rtn", 64, 5400)
     assert (wide.options.group_size, wide.options.bits) == (64, 8)
     assert (evaluate.options.require.max_kl, evaluate.options.require.min_top1) == (0.01, None)
-    assert smoke.options.prompts[0].model_dump() == {"ask": "12", "expect": "no"}
+    assert smoke.options.prompts[0].model_dump(exclude_none=True) == {"ask": "12", "expect": "no"}
 
 
 def test_hub_names_are_told_from_folders(load):

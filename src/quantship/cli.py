@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from quantship import api, terminal
 from quantship.errors import QuantshipError, RefusedError, expected
+from quantship.machine import turn_telemetry_off
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
@@ -42,6 +43,7 @@ def main(
     ] = False,
 ) -> None:
     """Turn a LoRA fine-tune into a quantized checkpoint that is proven to serve."""
+    turn_telemetry_off()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 
@@ -97,6 +99,35 @@ def run(
         print(json.dumps(result.to_json()))
     if result.status != "passed":
         raise typer.Exit(REFUSED if any(s.refused for s in result.steps.values()) else FAILED)
+
+
+@app.command()
+def inspect(
+    model: Annotated[str, typer.Argument(help="A folder, a config.json, or a hub owner/name.")],
+    tp: Annotated[str, typer.Option(metavar="SIZES", help="Tensor-parallel sizes.")] = "1,2,4,8",
+    vllm: Annotated[str, typer.Option(metavar="VERSION", help="Whose rules apply.")] = "0.35",
+    format: Annotated[
+        Literal["gptq", "awq", "compressed-tensors"] | None,
+        typer.Option(case_sensitive=False, help="What if it were quantized to this format?"),
+    ] = None,
+    bits: Annotated[int | None, typer.Option(help="With that: 4, the default, or 8.")] = None,
+    group_size: Annotated[
+        int | None, typer.Option(help="With that: 128, the default, 64, 32 or -1.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a checkpoint is and whether it will serve, without reading its weights."""
+    from quantship.planner import inspection
+
+    with _errors_shown(as_json):
+        target = inspection.parse_target(vllm, tp)
+        what_if = None
+        if format or bits or group_size:
+            what_if = inspection.WhatIf(format or "gptq", bits or 4, group_size or 128)
+        found = inspection.inspect(model, target.tensor_parallel, target.rules, what_if)
+    terminal.show_inspection(found)
+    if as_json:
+        print(json.dumps(found.to_json()))
 
 
 @contextmanager

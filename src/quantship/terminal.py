@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantship.errors import Problem
+from quantship.planner.inspection import Inspection
 from quantship.planner.preview import Preview
 from quantship.results import Event, Finished, Listener, Retrying, RunResult, Working
 from quantship.text import duration_text, size_text
@@ -56,6 +57,27 @@ def show_preview(preview: Preview) -> None:
     else:
         memory, disk = size_text(preview.memory_bytes), size_text(preview.disk_bytes)
         say(f"Needs about {memory} of memory and {disk} of disk. Store: {preview.store}")
+
+
+def show_inspection(found: Inspection) -> None:
+    size = f", {size_text(found.weight_bytes)}" if found.weight_bytes else ""
+    say((found.model, "bold"), f": {found.model_type}, {'; '.join(found.storage)}{size}")
+    say((", ".join(f"{key} {value}" for key, value in found.sizes.items()), "dim"))
+    for ranks, verdict in found.tensor_parallel.items():
+        label = f"vLLM {found.vllm} at tensor parallel {ranks}: "
+        if not verdict.problems:
+            needs = f", with {' '.join(verdict.flags)}" if verdict.flags else ""
+            memory = f"{needs}, {size_text(verdict.weight_bytes)} of weights a GPU"
+            say(label, ("serves", "green"), memory)
+        else:
+            say(label, ("will not serve", "bold red"))
+        for problem in verdict.problems:
+            say(f"  {problem.place}: " if problem.place else "  ", problem.message)
+        for remedy in dict.fromkeys(problem.remedy for problem in verdict.problems):
+            say((f"  {remedy}", "cyan"))
+        for warning in verdict.warnings[:1]:
+            say(("  slower: ", "yellow"), warning)
+    show_warnings(found.warnings)
 
 
 def show_summary(result: RunResult) -> None:

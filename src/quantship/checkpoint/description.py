@@ -29,6 +29,7 @@ class ModelInfo:
     packed: Mapping[str, Packing] = field(default_factory=dict)  # by module name
     warnings: tuple[str, ...] = ()
     is_merged: bool = False  # by an earlier step of the same plan
+    declared: Mapping[str, Any] = field(default_factory=dict)  # its own account of its quantization
 
     @property
     def size(self) -> int:
@@ -65,12 +66,13 @@ def describe(folder: Folder, stored: Mapping[str, StoredTensor] | None = None) -
             return stream.read(stored[name].info.size)
 
     tensors = {name: tensor.info for name, tensor in stored.items()}
-    packed, warnings = recognize(tensors, _declared(folder, config), peek, folder.label)
+    declared = read_declaration(folder, config)
+    packed, warnings = recognize(tensors, declared, peek, folder.label)
     carried = {name: folder.path / name for name in side_files(folder)}
-    return ModelInfo(folder.label, config, tensors, carried, packed, warnings)
+    return ModelInfo(folder.label, config, tensors, carried, packed, warnings, declared=declared)
 
 
-def _declared(folder: Folder, config: Mapping[str, Any]) -> dict[str, Any]:
+def read_declaration(folder: Folder, config: Mapping[str, Any]) -> dict[str, Any]:
     """What the checkpoint says of its own quantization. Older tools used a file of its own."""
     declared: dict[str, Any] = {}
     for name in ("quant_config.json", "quantize_config.json"):
@@ -98,11 +100,14 @@ def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
     for name, tensor in tensors.items():
         if tensor.dtype in FLOATS and tensor.dtype != kept:
             tensors[name] = replace(tensor, dtype=dtype)
-    config = {key: value for key, value in model.config.items() if key not in _QUANTIZATION_KEYS}
-    config = with_dtype(config, dtype)
+    config = with_dtype(without_quantization(model.config), dtype)
     if model.is_awq:
         config[DEQUANTIZED_FROM] = "awq"
-    return replace(model, config=config, tensors=tensors, packed={}, warnings=())
+    return replace(model, config=config, tensors=tensors, packed={}, warnings=(), declared={})
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
 
 
 def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

@@ -95,6 +95,8 @@ FAMILIES = {
     "idefics3": replace(_LLAMA, towers=("vision_model", "connector")),
     "minicpmv": replace(_LLAMA, towers=("vpm", "resampler"), text_type="qwen2"),
 }
+# Types that vLLM dropped, and the family that rewrites.py turns each into.
+REWRITABLE = {"baichuan": "llama", "qwen": "qwen2"}
 
 
 def family_of(model: ModelInfo) -> Family:
@@ -103,11 +105,11 @@ def family_of(model: ModelInfo) -> Family:
     if model_type not in FAMILIES or (
         str(config.get("version", 2.6)) != "2.6" and model_type == "minicpmv"
     ):
-        raise refusal(
-            f"this step does not know the layout of `{model_type}` models",
-            model.label,
-            f"It works on: {', '.join(FAMILIES)}. `merge` and `publish` work on any model.",
-        )
+        remedy = f"It works on: {', '.join(FAMILIES)}. `merge` and `publish` work on any model."
+        if model_type in REWRITABLE:
+            remedy = f"Put `- uses: align` above it, which rewrites it as {REWRITABLE[model_type]}."
+        cause = f"this step does not know the layout of `{model_type}` models"
+        raise refusal(cause, model.label, remedy)
     sizes = ("num_hidden_layers", "num_attention_heads", "hidden_size", "vocab_size")
     if unset := [key for key in sizes if not isinstance(config.get(key), int)]:
         remedy = "Use the config.json that was saved with the weights."
@@ -138,6 +140,17 @@ def head_counts(model: ModelInfo) -> tuple[int, int]:
 def expert_count(model: ModelInfo) -> int:
     config = text_config(model.config)
     return int(config.get("num_experts") or config.get("num_local_experts") or 0)
+
+
+def width_key(model: ModelInfo, kind: str) -> str:
+    """The config's name for the width of an MLP or an expert."""
+    is_apart = kind == "experts" and model.config["model_type"] != "mixtral"
+    return "moe_intermediate_size" if is_apart else "intermediate_size"
+
+
+def routers(model: ModelInfo, family: Family) -> list[str]:
+    modules = (name.removesuffix(".weight") for name in model.tensors if ".gate." in name)
+    return [m for m in modules if leaf(m) == "gate" and m.startswith(f"{family.blocks}.")]
 
 
 def is_tied(model: ModelInfo, family: Family) -> bool:

@@ -96,6 +96,10 @@ def weight_files(folder: Folder) -> tuple[list[str], str | None]:
     )
 
 
+def has_weights(folder: Folder) -> bool:
+    return any(name.endswith((".safetensors", ".bin")) for name in folder.names)
+
+
 def used_files(folder: Folder) -> list[str]:
     """Every file that a step may read."""
     files, index = weight_files(folder)

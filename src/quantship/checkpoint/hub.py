@@ -59,7 +59,7 @@ def remote_folder(model: HubModel) -> Folder:
         return io.BufferedReader(_RemoteFile(model, name), buffer_size=1 << 16)
 
     for name in model.names:
-        if "/" not in name and name.endswith(("config.json", ".index.json")):
+        if "/" not in name and name.endswith(("config.json", ".index.json", ".jinja")):
             _fetch(model, name)
     return Folder(model.snapshot, model.names, open_file, model.repo)
 

@@ -65,14 +65,14 @@ class Checkpoint:
             return self.read(name)
         try:
             if is_unbiased(self.info.config, module):
-                self._require_zero(f"{module}.bias")
+                self.require_zero(f"{module}.bias")
             weight = FORMATS[packing.format].dequantize(self.parts(module), packing, self.note)
         except RefusedError as error:
             problems = (problem.within(f"{self.path}: {module}") for problem in error.problems)
             raise RefusedError(*problems) from None
         return weight.T.contiguous() if is_conv1d(self.info.config, module) else weight
 
-    def _require_zero(self, bias: str) -> None:
+    def require_zero(self, bias: str) -> None:
         if bias in self._stored and self.read(bias).any():
             remedy = "Set `attention_bias` or `mlp_bias` in config.json, if the model has them."
             raise refusal("it has a bias, but the architecture has no place for one", remedy=remedy)

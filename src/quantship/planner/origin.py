@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.folder import local_folder, used_files
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from quantship.checkpoint.hub import HubModel
 
 HUB_PAUSES = (1, 3)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,10 @@ def _from_hub(name: str) -> Origin:
         downloaded = all((folder.path / name).exists() for name in used_files(folder))
         return Origin(str(model), folder.path, info, {}, model, downloaded)
 
+    return with_hub_retries(attempt)
+
+
+def with_hub_retries(attempt: Callable[[], T]) -> T:
     for pause in HUB_PAUSES:
         try:
             return attempt()

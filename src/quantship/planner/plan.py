@@ -6,6 +6,7 @@ from pathlib import Path
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.errors import Problem, RefusedError, refuse_any
+from quantship.planner.ends import judge_ends
 from quantship.planner.origin import Origin, find_origin
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec, StepSpec, ancestry, load_spec
@@ -42,11 +43,13 @@ class Plan:
     steps: Mapping[str, PlannedStep]  # in running order
     store: Store
     overrides: tuple[str, ...]
+    serving_warnings: tuple[str, ...]
 
     @property
     def warnings(self) -> list[str]:
         of_steps = (f"{s.id}: {w}" for s in self.steps.values() for w in s.forecast.warnings)
-        return [*(f"model: {warning}" for warning in self.origin.info.warnings), *of_steps]
+        of_model = (f"model: {warning}" for warning in self.origin.info.warnings)
+        return list(dict.fromkeys([*of_model, *of_steps, *self.serving_warnings]))
 
 
 def make_plan(
@@ -69,7 +72,11 @@ def make_plan(
         if source not in models:
             continue  # its input cannot be described, and we have already said why
         try:
-            forecast = step.step.check(step.options, models[source], spec.target)
+            options = step.options
+            if foresee := step.step.foresee:
+                later = [other.options for other in spec.steps if step.id in before[other.id]]
+                options = foresee(options, models[source], later)
+            forecast = step.step.check(options, models[source], spec.target)
         except RefusedError as error:
             problems += [problem.within(f"{step.place}: {step.id}") for problem in error.problems]
             if not transforms:
@@ -78,5 +85,6 @@ def make_plan(
         models[step.id] = forecast.model
         ancestors = tuple(name for name in ids if name in before[step.id])
         steps[step.id] = PlannedStep(step, forecast, ancestors, makers[source], step.id in force)
-    refuse_any(problems)
-    return Plan(spec, origin, steps, Store(store), tuple(overrides))
+    unservable, warnings = judge_ends(spec, models, makers)
+    refuse_any([*problems, *unservable])
+    return Plan(spec, origin, steps, Store(store), tuple(overrides), tuple(warnings))

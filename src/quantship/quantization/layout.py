@@ -1,13 +1,13 @@
 """The checkpoint that quantizing will write, worked out from headers alone."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from quantship.checkpoint.conventions import leaf
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.checkpoint.families import Family, all_linears, family_of, units
-from quantship.checkpoint.packed import Packing, Scheme, Selection, WritableFormat
+from quantship.checkpoint.packed import Scheme, WritableFormat
+from quantship.checkpoint.packing import packed_layout
 from quantship.errors import Problem, refusal, refuse_any
 from quantship.text import listed, suggestion
 
@@ -21,29 +21,9 @@ def quantized_layout(
     linears = all_linears(dense, family)
     skipped = {name for name in linears if any(_matches(name, pattern) for pattern in skip)}
     refuse_any(_skip_problems(dense, family, skip, skipped))
-    tensors, packed = dict(dense.tensors), {}
-    for module in linears:
-        if module not in skipped:
-            outputs, inputs = tensors.pop(f"{module}.weight").shape
-            parts = format.layout(outputs, inputs, scheme)
-            tensors |= {f"{module}.{part}": info for part, info in parts.items()}
-            packed[module] = Packing(format.name, (outputs, inputs), scheme, tuple(parts))
-    if not packed:
+    if not (chosen := [module for module in linears if module not in skipped]):
         raise refusal("`skip` leaves nothing to quantize", remedy="Narrow its patterns.")
-
-    def within_decoder(modules: Sequence[str]) -> tuple[str, ...]:
-        """Loaders rename what comes before `layers`, each in its own way."""
-        return tuple(module.removeprefix(f"{family.decoder}.") for module in modules)
-
-    in_blocks = [n.removesuffix(".weight") for n in tensors if n.startswith(f"{family.blocks}.")]
-    selection = Selection(
-        packed=within_decoder(list(packed)),
-        skipped=within_decoder([name for name in linears if name in skipped]),
-        routers=within_decoder([name for name in in_blocks if leaf(name) == "gate"]),
-        towers=family.towers,
-    )
-    config = {**dense.config, "quantization_config": format.declare(scheme, selection)}
-    return replace(dense, config=config, tensors=tensors, packed=packed)
+    return packed_layout(dense, format, scheme, chosen)
 
 
 def _matches(module: str, pattern: str) -> bool:

@@ -6,7 +6,7 @@ import psutil
 
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.checkpoint.families import expert_count
-from quantship.sharding.rules import shard_problems
+from quantship.sharding.rules import Judge
 
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
 
@@ -22,13 +22,13 @@ def cpu_memory(model: ModelInfo, ranks: int) -> int:
     return as_dense(model, "float32").size + model.size + (ranks + 1) * CPU_BYTES_PER_RANK
 
 
-def size_to_serve(model: ModelInfo, targets: Sequence[int], gpus: int) -> int:
+def size_to_serve(judge: Judge, targets: Sequence[int], gpus: int) -> int:
     """The largest target that the machine allows, or else the largest smaller size that works."""
 
     def allowed(ranks: int) -> bool:
         if gpus:
             return ranks <= gpus
-        return cpu_memory(model, ranks) <= 0.75 * psutil.virtual_memory().total
+        return cpu_memory(judge.model, ranks) <= 0.75 * psutil.virtual_memory().total
 
-    smaller = [n for n in range(2, min(targets)) if allowed(n) and not shard_problems(model, n)]
+    smaller = [n for n in range(2, min(targets)) if allowed(n) and not judge.problems(n)]
     return max([*filter(allowed, targets), *smaller], default=1)

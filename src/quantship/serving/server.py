@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import secrets
 import shlex
 import shutil
@@ -16,16 +15,15 @@ from typing import Any
 
 import httpx
 
-from quantship.errors import FailedError, Problem, QuantshipError, TransientError
+from quantship.errors import Problem, TransientError
 from quantship.machine import LOOPBACK, NO_TELEMETRY, free_port
 from quantship.processes import end_tree
 from quantship.progress import Progress
 from quantship.serving import cpu_plugin
+from quantship.serving.diagnosis import diagnose
 
 STARTUP_SECONDS = 1800
 REQUEST_SECONDS = 1800
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+|\berror: .+")
-_PASSING_CAUSES = re.compile(r"already in use|out of memory|Free memory on device", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,10 +49,10 @@ class Server:
         try:
             response = self.client.post(path, json={"model": self.model, **body})
         except httpx.HTTPError as error:
-            raise _failure(f"vLLM stopped answering ({type(error).__name__})", self.log) from error
+            raise diagnose(f"vLLM stopped answering ({type(error).__name__})", self.log) from error
         if response.is_error:
             cause = f"vLLM answered {response.status_code} ({response.text[:200]})"
-            raise _failure(cause, self.log)
+            raise diagnose(cause, self.log)
         return response.json()
 
 
@@ -145,12 +143,4 @@ def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes], log: 
     if process.returncode < 0:
         cause = f"vLLM was killed by signal {-process.returncode} while starting"
         raise TransientError(Problem(cause, "", "If memory ran out, lower `tensor_parallel`."))
-    raise _failure(f"vLLM exited with status {process.returncode} before it served", log)
-
-
-def _failure(event: str, log: Path) -> QuantshipError:
-    """Of the errors in vLLM's log, the first is the cause and the rest are its echoes."""
-    lines = [line for line in log.read_text(errors="replace").splitlines() if "WARNING" not in line]
-    cause = next((found[0][:400] for line in lines if (found := _ERROR_LINE.search(line))), "")
-    problem = Problem(f"{event}: {cause}" if cause else event, "", "vLLM's output is in the log.")
-    return TransientError(problem) if _PASSING_CAUSES.search(cause) else FailedError(problem)
+    raise diagnose(f"vLLM exited with status {process.returncode} before it served", log)

@@ -5,64 +5,85 @@ from dataclasses import replace
 
 import torch
 
-from quantship.checkpoint.families import family_of
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import Packing, Parts
 from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.rewrites import rewrite
 from quantship.errors import Problem
 from quantship.progress import Progress, tracked
-from quantship.sharding.splits import INPUTS, Split, splits
+from quantship.sharding.declaration import reorders_columns
+from quantship.sharding.layers import INPUTS, OUTPUTS, Layer, layers
+from quantship.sharding.rules import Judge
 
 PROBES = 4
 TOLERANCE = 1e-3  # of the output's norm; float32 summed in another order is 1,000 times closer
+_MISREAD = (
+    "vLLM ignores this layer's g_idx or zero points, which its config hides. If it is asymmetric, "
+    "set `sym` to false and run `align`. Otherwise run `dequantize`, then `quantize`."
+)
 
 
-def cut_problems(checkpoint: Checkpoint, sizes: Sequence[int], progress: Progress) -> list[Problem]:
+def can_cut(layer: Layer, judge: Judge) -> bool:
+    """A dense layer that divides evenly cannot be cut wrongly. `desc_act` is not cut by group."""
+    return bool(layer.packing and layer.packing.format in WRITABLE) and not reorders_columns(
+        judge.model
+    )
+
+
+def cut_problems(
+    checkpoint: Checkpoint, judge: Judge, sizes: Sequence[int], progress: Progress
+) -> list[Problem]:
     """For a checkpoint whose shapes passed the rules."""
-    model, dense = checkpoint.info, checkpoint.dense()
-    family = family_of(model)
-    layers = list(zip(*(splits(model, family, ranks) for ranks in sizes), strict=True))
+    rewritten = rewrite(checkpoint.info)
+    load = rewritten.loader(checkpoint.dense().load)
+    cuttable = {layer for layer in judge.layers if can_cut(layer, judge)}
     generator = torch.Generator().manual_seed(0)
     problems = []
-    for layer in tracked(layers, "cutting layers", progress):
-        module = layer[0].module
-        weight = dense.load(f"{module}.weight").float()
+    for layer in tracked(list(layers(judge.model, judge.family)), "cutting layers", progress):
+        weight, rows = load(f"{layer.module}.weight").float(), rewritten.source(layer.module)
         probe = torch.randn(weight.shape[1], PROBES, generator=generator)
         whole = weight @ probe
         if not whole.isfinite().all():
             remedy = "The file is damaged. Copy it again, or redo the step that wrote it."
-            problems.append(Problem("it holds NaN or infinity", module, remedy, "non-finite"))
-            continue
-        if not (packing := model.packed.get(module)):
-            continue  # a dense layer that divides evenly cannot be cut wrongly
-        parts = checkpoint.parts(module)
-        for ranks, split in zip(sizes, layer, strict=True):
-            miss = (_combined(parts, packing, split, probe) - whole).norm() / whole.norm()
-            if miss > TOLERANCE:
-                cause = f"the ranks' results miss the whole layer's by {miss:.1%}"
-                remedy = "vLLM ignores g_idx. Quantize again from the 16-bit model."
-                problem = Problem(cause, module, remedy, "cut")
-                problems.append(problem.within(f"at tensor parallel {ranks}"))
+            problems.append(Problem("it holds NaN or infinity", rows.module, remedy, "non-finite"))
+        elif layer in cuttable:
+            stored, parts = checkpoint.info.packed[rows.module], checkpoint.parts(rows.module)
+            start, stop = rows.span(stored.shape[0])
+            if rows.shares > 1:
+                parts = _narrowed(parts, stored, OUTPUTS, start, stop - start)
+            reads_zeros = bool(judge.rules.formats[stored.format].asymmetric)
+            for ranks in sizes:
+                combined = _combined(parts, layer, ranks, probe, reads_zeros)
+                if (miss := (combined - whole).norm() / whole.norm()) > TOLERANCE:
+                    cause = f"the ranks' results miss the whole layer's by {miss:.1%}"
+                    problem = Problem(cause, rows.module, _MISREAD, "cut")
+                    problems.append(problem.within(f"at tensor parallel {ranks}"))
     return problems
 
 
-def _combined(parts: Parts, packing: Packing, split: Split, probe: torch.Tensor) -> torch.Tensor:
-    spans = [
-        (segment.start + rank * segment.size // segment.pieces, segment.size // segment.pieces)
-        for segment in split.segments
-        for rank in range(segment.pieces)
-    ]
-    shards = [_shard(parts, packing, split.axis, *span) for span in spans]
-    if split.axis == INPUTS:
-        pairs = zip(shards, spans, strict=True)
-        return torch.stack([shard @ probe.narrow(0, *span) for shard, span in pairs]).sum(0)
-    return torch.cat([shard @ probe for shard in shards])
+def _combined(
+    parts: Parts, layer: Layer, ranks: int, probe: torch.Tensor, reads_zeros: bool
+) -> torch.Tensor:
+    assert layer.packing
+    results = []
+    for segment in layer.segments(ranks):
+        size = segment.size // segment.pieces
+        for start in range(segment.start, segment.start + segment.size, size):
+            shape = (layer.shape[0], size) if layer.axis == INPUTS else (size, layer.shape[1])
+            own = _narrowed(parts, layer.packing, layer.axis, start, size)
+            packing = replace(layer.packing, shape=shape)
+            shard = WRITABLE[packing.format].unpack(own, packing, lambda _: None)
+            if not reads_zeros:
+                shard.zeros.fill_(1 << (packing.scheme.bits - 1))
+            inputs = probe.narrow(0, start, size) if layer.axis == INPUTS else probe
+            results.append(shard.dequantize() @ inputs)
+    return torch.stack(results).sum(0) if layer.axis == INPUTS else torch.cat(results)
 
 
-def _shard(parts: Parts, packing: Packing, axis: int, start: int, size: int) -> torch.Tensor:
-    """The weight that one rank computes with. It loads matrices only, so no g_idx."""
-    format, whole = WRITABLE[packing.format], packing.shape[axis]
-    along = 1 - format.output_axis if axis == INPUTS else format.output_axis
+def _narrowed(parts: Parts, packing: Packing, axis: int, start: int, size: int) -> Parts:
+    """What one rank loads: a slice of each matrix, and so no g_idx."""
+    output_axis, whole = WRITABLE[packing.format].output_axis, packing.shape[axis]
+    along = 1 - output_axis if axis == INPUTS else output_axis
 
     def cut(tensor: torch.Tensor) -> torch.Tensor:
         length = tensor.shape[along]
@@ -70,6 +91,4 @@ def _shard(parts: Parts, packing: Packing, axis: int, start: int, size: int) -> 
             return tensor
         return tensor.narrow(along, start * length // whole, size * length // whole)
 
-    own = {name: cut(tensor) for name, tensor in parts.items() if tensor.ndim == 2}
-    shape = (packing.shape[0], size) if axis == INPUTS else (size, packing.shape[1])
-    return format.unpack(own, replace(packing, shape=shape), lambda _: None).dequantize()
+    return {name: cut(tensor) for name, tensor in parts.items() if tensor.ndim == 2}

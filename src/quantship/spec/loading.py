@@ -84,6 +84,7 @@ class Spec:
     model: str | None  # an absolute folder, or a hub name
     model_place: str
     target: Target
+    names_target: bool
     steps: tuple[StepSpec, ...]  # in running order
 
 
@@ -103,7 +104,15 @@ def load_spec(path: Path, overrides: Sequence[str] = ()) -> Spec:
     assert header  # or there would have been problems
     name = header.name or re.sub(r"[^\w.-]+", "-", path.stem).strip(".-") or "export"
     model_place = document.place(("model",))
-    return Spec(path, name, header.model, model_place, header.target, _gate_publishing(steps))
+    return Spec(
+        path,
+        name,
+        header.model,
+        model_place,
+        header.target,
+        "target" in header.model_fields_set,
+        _gate_publishing(steps),
+    )
 
 
 def _steps(listed: list[Any], document: Document, folder: Path) -> list[StepSpec]:

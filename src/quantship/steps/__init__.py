@@ -2,10 +2,19 @@
 
 from typing import Any
 
-from quantship.steps import check_shards, dequantize, evaluate, merge, publish, quantize, smoke
+from quantship.steps import (
+    align,
+    check_shards,
+    dequantize,
+    evaluate,
+    merge,
+    publish,
+    quantize,
+    smoke,
+)
 from quantship.steps.contract import Step
 
 STEPS: dict[str, Step[Any]] = {
     module.STEP.name: module.STEP
-    for module in (merge, dequantize, quantize, check_shards, evaluate, smoke, publish)
+    for module in (merge, dequantize, align, quantize, check_shards, evaluate, smoke, publish)
 }

@@ -105,3 +105,5 @@ class Step(Generic[O]):
     recall: Callable[[O, str, Digests, Progress | None], Outcome | None] | None = None
     # The model that the options name, given the spec's folder, for a spec that leaves `model` out.
     find_model: Callable[[O, Path], str] | None = None
+    # Settles options before `check`, from those of the steps that its checkpoint goes on to.
+    foresee: Callable[[O, ModelInfo, Sequence[Options]], O] | None = None

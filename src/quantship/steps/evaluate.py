@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.families import family_of
+from quantship.checkpoint.rewrites import rewritten_weights
 from quantship.errors import FailedError, Problem, refusal
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.merge import Merge, fine_tune_and_base
@@ -107,11 +108,11 @@ def run(options: Evaluate, job: Job) -> Outcome:
     reference, base = _references(job)
     against = "fine-tune" if base else "model"
     candidate, exact = (
-        StreamedModel(model, workspace) for model in (checkpoint.dense(), reference)
+        StreamedModel(rewritten_weights(model), workspace)
+        for model in (checkpoint.dense(), reference)
     )
-    scores = compare(
-        candidate, exact, StreamedModel(base, workspace) if base else None, scored, job.progress
-    )
+    before = StreamedModel(rewritten_weights(base), workspace) if base else None
+    scores = compare(candidate, exact, before, scored, job.progress)
 
     notes = list(checkpoint.notes)
     if scores.get("base_kl") == 0:

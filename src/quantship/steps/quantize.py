@@ -1,6 +1,7 @@
 """quantize: calibrate, solve and pack."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -14,7 +15,8 @@ from quantship.errors import Problem, refuse_any
 from quantship.machine import gpu_count
 from quantship.quantization.engines import ENGINES
 from quantship.quantization.layout import quantized_layout
-from quantship.sharding.rules import GROUP_SIZES, shard_problems
+from quantship.sharding.rules import Judge, layer_problems
+from quantship.sharding.versions import GROUP_SIZES
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.needs import block_memory, check_device
 from quantship.steps.sampling import Sampling, check_rows, load_rows
@@ -93,15 +95,26 @@ def _conflicts(options: Quantize, model: ModelInfo) -> Iterator[Problem]:
 
 
 def _with_group_size(options: Quantize, model: ModelInfo, target: Target) -> Quantize:
-    """`auto` is the largest group that serves at every target size."""
+    """`auto` is the largest group that serves at every target size, on the fast kernels if any
+    does. Failing that it is the largest that fits whole layers, and `align` has to pad them.
+    """
+    faults = {}
     for size in GROUP_SIZES if options.group_size == "auto" else (options.group_size,):
-        settled = options.model_copy(update={"group_size": size})
-        layout = _layout(settled, model)
-        problems = [p for ranks in target.tensor_parallel for p in shard_problems(layout, ranks)]
-        if not any(problem.code == "group" for problem in problems):
+        layout = _layout(options.model_copy(update={"group_size": size}), model)
+        judge, sizes = Judge(layout, target.rules), target.tensor_parallel
+        found = [layer for layer in judge.layers if layer_problems([layer], sizes, target.rules)]
+        faults[size] = (
+            layer_problems(judge.layers, [1], target.rules),
+            any(layer.kind == "attention" for layer in found),
+            bool(found),
+            any("experts" in reason for ranks in sizes for reason in judge.slow_kernels(ranks)),
+        )
+        if not any(faults[size]):
             break
-    refuse_any(problems)
-    return settled
+    best = min(faults, key=lambda size: tuple(map(bool, faults[size])))
+    remedy = "Leave `group_size` out, or put `- uses: align` above this step to pad the MLP."
+    refuse_any(replace(problem, remedy=remedy) for problem in faults[best][0][:1])
+    return options.model_copy(update={"group_size": best})
 
 
 def check(options: Quantize, model: ModelInfo, target: Target) -> Forecast:

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.families import family_of
 from quantship.data.rows import Row
 from quantship.data.templates import check_tokenizable, require_tokenizer
 from quantship.environments import ENVIRONMENT_BYTES
@@ -23,7 +24,8 @@ from quantship.machine import gpu_count
 from quantship.serving import VLLM
 from quantship.serving.cpu_plugin import VLLM_VERSION
 from quantship.serving.placement import beyond_cpu_kernels, cpu_memory, size_to_serve
-from quantship.sharding.rules import shard_problems
+from quantship.sharding.advice import problems_at
+from quantship.sharding.rules import Judge
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.needs import INTERPRETER_BYTES
 from quantship.steps.values import InputFile, OneOrMore, Options, Target, beside_spec, invalid
@@ -81,6 +83,7 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
     if not options.command and not target.is_release(VLLM_VERSION):
         cause = f"the target is vLLM {target.vllm}, and quantship installs only {VLLM_VERSION}"
         raise refusal(cause, remedy=f"Give this step a `command` that runs vLLM {target.vllm}.")
+    family_of(model)
     require_tokenizer(model)
     images = {f"image {n}": p.image for n, p in enumerate(options.prompts, 1) if p.image}
     check_tokenizable([Row(name, images=(image,)) for name, image in images.items()], model)
@@ -88,11 +91,13 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
     if not gpus and not options.command and (lacking := beyond_cpu_kernels(model)):
         cause = f"there is no GPU, and quantship's CPU kernels have no {lacking}"
         raise refusal(cause, remedy="Run this step on a machine with a GPU.")
-    ranks = options.tensor_parallel or size_to_serve(model, target.tensor_parallel, gpus)
+    judge = Judge(model, target.rules)
+    ranks = options.tensor_parallel or size_to_serve(judge, target.tensor_parallel, gpus)
     if gpus and ranks > gpus:
         cause = f"`tensor_parallel: {ranks}` needs {ranks} GPUs, and this machine shows {gpus}"
         raise refusal(cause, remedy="Leave it out, to serve at the largest size that fits.")
-    refuse_any(shard_problems(model, ranks))
+    if ranks not in target.tensor_parallel:  # the planner judges those
+        refuse_any(problems_at(judge, [ranks]))
     to_install = not options.command and not VLLM.is_built
     return Forecast(
         model,
@@ -112,7 +117,7 @@ def run(options: Smoke, job: Job) -> Outcome:
     checkpoint, ranks = job.given.open(job.progress), options.tensor_parallel or 1
     examination = Examination(
         command=options.command or [VLLM.program("vllm", job.progress), "serve"],
-        arguments=options.args,
+        arguments=[*Judge(checkpoint.info, job.target.rules).flags(ranks), *options.args],
         ranks=ranks,
         track_weights=job.target.is_release(VLLM_VERSION),
         asks=[Question(prompt.ask, prompt.expect, prompt.image) for prompt in options.prompts],

@@ -16,6 +16,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from quantship.sharding.versions import Rules, rules_for
 from quantship.text import suggestion
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -51,13 +52,15 @@ def existing(path: Path, info: ValidationInfo) -> Path:
     raise invalid(f"{full} does not exist", remedy)
 
 
+def is_hub_name(name: str, folder: Path) -> bool:
+    """Whether it could be one, and does not start with a folder that exists."""
+    is_valid = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", name, re.ASCII)
+    return bool(is_valid) and not (folder / name.partition("/")[0]).is_dir()
+
+
 def model_location(name: str, info: ValidationInfo) -> Path | str:
-    """A folder if there is one, or if the name cannot be the hub's."""
-    top, path = name.partition("/")[0], Path(name)
-    on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", name, re.ASCII)
-    if on_hub and not beside_spec(Path(top), info).is_dir():
-        return name
-    return _folder(existing(path, info))
+    on_hub = is_hub_name(name, beside_spec(Path(), info))
+    return name if on_hub else _folder(existing(Path(name), info))
 
 
 def _file(path: Path) -> Path:
@@ -118,6 +121,10 @@ class Target(Options):
         OneOrMore,
         AfterValidator(lambda sizes: tuple(sorted(set(sizes)))),
     ] = (1,)
+
+    @property
+    def rules(self) -> Rules:
+        return rules_for(self.vllm)
 
     def is_release(self, release: str) -> bool:
         """Whether `vllm` names this release, or the series that it belongs to."""

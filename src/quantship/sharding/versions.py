@@ -1,0 +1,123 @@
+"""What each release of vLLM can load, as data. The facts are from its source."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from quantship.checkpoint.packed import PER_CHANNEL
+
+GROUP_SIZES = (128, 64, 32)
+VOCABULARY_PADDING = 64
+
+
+@dataclass(frozen=True)
+class FormatRules:
+    bits: tuple[int, ...]
+    groups: tuple[int, ...] | None = (*GROUP_SIZES, PER_CHANNEL)  # None for any
+    asymmetric: tuple[int, ...] = (4,)  # the bit widths that may have zero points
+    desc_act: bool = False
+    can_skip: bool = True  # whether some layers may stay in 16 bits
+    # What happens when the fast kernel cannot take a rank's share of an expert.
+    experts: Literal["smaller groups", "refused"] = "refused"
+    config_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rules:
+    release: str  # whose rules these are
+    formats: Mapping[str, FormatRules]
+    pads_tiles: bool  # whether Marlin pads a shard that does not fill its tiles
+    reads_transformers_5: bool
+    skips_by_tensors: bool  # with no skip list, whether it looks at what is packed
+    replicates_towers: tuple[str, ...] = ()  # model types with --mm-encoder-tp-mode data
+    too_new: tuple[str, ...] = ()  # model types
+    version: str = field(default="", compare=False)  # the one that was asked about
+
+    @property
+    def caveats(self) -> list[str]:
+        if _numbers(self.version) == _numbers(self.release):
+            return []
+        return [f"vLLM {self.version} is judged by the rules of vLLM {self.release}"]
+
+    def is_after(self, version: str) -> bool:
+        return _numbers(self.version) > _numbers(version)
+
+
+_GPTQ_KEYS = ("bits", "group_size", "sym", "desc_act")
+_AWQ_KEYS = ("bits", "group_size", "zero_point")
+_ONE_BYTE = FormatRules((8,), groups=None, asymmetric=())
+
+CURRENT = Rules(
+    "0.35",
+    {
+        "gptq": FormatRules(
+            (4, 8), asymmetric=(), experts="smaller groups", config_keys=_GPTQ_KEYS
+        ),
+        "awq": FormatRules((4,), experts="smaller groups", config_keys=_AWQ_KEYS),
+        "compressed-tensors": FormatRules((4, 8), asymmetric=(4, 8)),
+        "fp8": _ONE_BYTE,
+        "int8": _ONE_BYTE,
+    },
+    pads_tiles=True,
+    reads_transformers_5=True,
+    skips_by_tensors=True,
+    replicates_towers=("qwen2_vl", "qwen2_5_vl", "minicpmv"),
+    version="0.35",
+)
+OLD = Rules(
+    "0.6",
+    {
+        "gptq": FormatRules(
+            (2, 3, 4, 8),
+            groups=None,
+            asymmetric=(2, 3, 4, 8),
+            desc_act=True,
+            can_skip=False,
+            config_keys=("bits", "group_size", "desc_act"),
+        ),
+        "awq": FormatRules((4,), config_keys=_AWQ_KEYS),
+        "compressed-tensors": FormatRules((4, 8), asymmetric=()),
+        "fp8": replace(_ONE_BYTE, groups=(128, PER_CHANNEL)),
+        "int8": _ONE_BYTE,
+        "bitsandbytes": FormatRules((4, 8), groups=None),
+    },
+    pads_tiles=False,
+    reads_transformers_5=False,
+    skips_by_tensors=False,
+    too_new=("qwen3", "qwen3_moe", "qwen2_5_vl", "gemma3", "gemma3_text"),
+)
+
+# By the config's `model_type`: the last release that served it.
+REMOVED = {
+    "phi3small": "0.9",
+    "mllama": "0.10",
+    "phi4mm": "0.12",
+    "jais": "0.22",
+    "baichuan": "0.23",
+    "qwen": "0.23",
+    "bamba": "0.23",
+    "dots1": "0.23",
+    "internlm": "0.23",
+    "xverse": "0.23",
+    "aquila": "0.24",
+    "aya_vision": "0.24",
+    "fuyu": "0.25",
+    "persimmon": "0.25",
+    "arctic": "0.28",
+    "chameleon": "0.28",
+    "mpt": "0.28",
+    "stablelm_epoch": "0.28",
+    "dbrx": "0.34",
+    "falcon_mamba": "0.34",
+    "jamba": "0.34",
+    "mamba": "0.34",
+}
+NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # model types
+
+
+def rules_for(version: str) -> Rules:
+    return replace(OLD if _numbers(version) <= _numbers("0.7") else CURRENT, version=version)
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))

@@ -92,6 +92,8 @@ def test_smolvlm_is_calibrated_on_images_and_served_with_one(tmp_path):
 
     ran = run_step("quantize", base, tmp_path, method="awq", effort="fast", calibration=str(data))
     assert ran.metrics["calibration_rows_with_images"] == 4
+    chats = models.write_rows(tmp_path / "text.jsonl", map(json.loads, text[12:16]))
+    assert run_step("evaluate", ran, tmp_path, data=chats).metrics["kl"] < 0.5
     prompt = {"ask": "What colour is the circle?", "image": tmp_path / "red.png", "expect": "red"}
     served = run_step("smoke", ran, tmp_path, prompts=[prompt], max_tokens=48).metrics
     print(served)

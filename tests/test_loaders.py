@@ -1,6 +1,7 @@
 """Each format that we write, loaded by transformers and served by real vLLM."""
 
 import subprocess
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -41,10 +42,10 @@ def export(name, inputs, work):
 
 def test_transformers_computes_what_we_meant(inputs, tmp_path):
     exports = [export(name, inputs, tmp_path) for name in EXPORTS]
-    python = (
-        install(tmp_path / "loaders", "gptqmodel==7.6.0", "optimum", "compressed-tensors")
-        / "python"
-    )
+    pins = tmp_path / "pins"  # not the whole lock, since GPTQModel pins a numpy of its own
+    pins.write_text("\n".join(f"{n}=={version(n).partition('+')[0]}" for n in ("torch", "transformers")))
+    loaders = ("gptqmodel==7.6.0", "optimum", "compressed-tensors")
+    python = install(tmp_path / "loaders", *loaders, locked=pins) / "python"
     torch.save(models.token_rows(), tmp_path / "ids")
     subprocess.run(
         [python, "-c", LOAD, tmp_path / "ids", *(e.path for e in exports)], check=True, cwd=tmp_path

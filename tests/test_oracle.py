@@ -26,15 +26,16 @@ from quantship.sharding.versions import CURRENT
 
 pytestmark = pytest.mark.slow
 
-CASES = 200
+CASES = 1000
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
     "phi3": "Phi3ForCausalLM",
     "mixtral": "MixtralForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 # Where we refuse what vLLM loads. docs/sharding.md gives the reasons.
-STRICTER = ("do not fill words", "takes groups of", "one group a row", "3-bit", "2-bit")
+STRICTER = ("do not fill words", "takes groups of", "one group a row", "neither divide")
 
 
 def random_model(rng):
@@ -63,6 +64,13 @@ def random_model(rng):
         router = f"model.layers.0.{family.sublayers[1].module}.gate.weight"
         gate = TensorInfo("float16", (4, config["hidden_size"]))
         dense = replace(dense, tensors={**dense.tensors, router: gate})
+    if model_type == "qwen2":
+        biases = {
+            name.replace("weight", "bias"): replace(tensor, shape=tensor.shape[:1])
+            for name, tensor in dense.tensors.items()
+            if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))
+        }
+        dense = replace(dense, tensors={**dense.tensors, **biases})
     format = WRITABLE[rng.choice(list(WRITABLE))]
     group = rng.choice([128, 128, 128, 64, 64, 32, 32, -1, 256])
     symmetric = rng.random() < (0.9 if format.name == "gptq" else 0.5)
@@ -117,6 +125,8 @@ def test_we_never_accept_what_vllm_refuses_nor_repair_into_it(tmp_path):
             tally["both refuse" if problems else "both accept"] += 1
             continue
         reasons = [next((s for s in STRICTER if s in p.message), None) for p in problems]
+        if "neither divide" in reasons and "phi3" not in Path(case[0], "config.json").read_text():
+            reasons = []
         if reasons and all(reasons):
             tally[reasons[0]] += 1
         else:

@@ -64,3 +64,7 @@ def test_the_long_probe_fits_the_context(inputs, context):
 )
 def test_the_largest_size_that_fits_is_served(inputs, targets, gpus, served):
     assert size_to_serve(Checkpoint(inputs / "base").info, targets, gpus) == served
+
+
+def test_one_token_far_out_is_rounding_and_many_a_little_out_are_not():
+    assert verdicts.typical_gap([0.05] * 9 + [10.7]) < 0.15 < verdicts.typical_gap([0.3] * 40)

@@ -31,7 +31,7 @@ Platform = type(current_platform)
 def group(size):
     rank = size - 1
     devices = SimpleNamespace(size=lambda: size, rank=lambda: rank)
-    ends = {"is_first_rank": True, "is_last_rank": True}
+    ends = {"is_first_rank": True, "is_last_rank": True, "device": torch.device("meta")}
     return SimpleNamespace(
         world_size=size, rank_in_group=rank, rank=rank, device_group=devices, **ends
     )

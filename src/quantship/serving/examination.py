@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from quantship.checkpoint.conventions import text_config
@@ -75,9 +74,10 @@ def examine(
     rows = [replace(r.probe.row, ids=r.probe.row.ids + r.ids) for r in replies]
     readings = token_log_probabilities(model, rows, progress)
     gaps = [verdicts.gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
-    metrics |= {"logprob_gap": max(map(fmean, gaps)), "largest_logprob_gap": max(map(max, gaps))}
-    for reply, reply_gaps in zip(replies, gaps, strict=True):
-        problems += verdicts.disagreement(reply, fmean(reply_gaps), examination.max_logprob_gap)
+    typical = list(map(verdicts.typical_gap, gaps))
+    metrics |= {"logprob_gap": max(typical), "largest_logprob_gap": max(map(max, gaps))}
+    for reply, gap in zip(replies, typical, strict=True):
+        problems += verdicts.disagreement(reply, gap, examination.max_logprob_gap)
     if examination.no_loops:
         problems += verdicts.loops(replies)
     if examination.stop and chat:  # a model without a template has no turns to end

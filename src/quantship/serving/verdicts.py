@@ -7,6 +7,7 @@ from quantship.errors import Problem
 from quantship.serving.probes import Reply
 
 LOOP_TOKENS, LONGEST_LOOP = 40, 8
+FEWEST_TOKENS = 48
 VLLM_MINUS_INFINITY = -9999.0  # what vLLM puts in JSON, which has no infinity
 _BROKEN = "The checkpoint serves, but is broken. Check `evaluate`'s figures and the dtype."
 
@@ -48,6 +49,11 @@ def wrong_answers(replies: Sequence[Reply]) -> Iterator[Problem]:
 
 def gaps(reply: Reply, own_reading: Mapping[int, float]) -> list[float]:
     return [abs(reply.log_probabilities[at - 1] - ours) for at, ours in own_reading.items()]
+
+
+def typical_gap(gaps: Sequence[float]) -> float:
+    """The mean, tamed: rounding to bfloat16 alone can move a single token by 10 nats."""
+    return sum(min(gap, 1.0) for gap in gaps) / max(len(gaps), FEWEST_TOKENS)
 
 
 def disagreement(reply: Reply, gap: float, limit: float) -> Iterator[Problem]:

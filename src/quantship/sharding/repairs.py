@@ -16,7 +16,7 @@ from quantship.sharding.versions import GROUP_SIZES
 
 Strategy = Literal["auto", "pad", "split"]
 
-_BEYOND_REPAIR = ("heads", "kv-heads", "vocabulary", "vision", "too-new", "fused", "tensors")
+_BEYOND_REPAIR = "heads kv-heads experts vocabulary vision too-new fused tensors".split()
 _PADDED = {"mlp": "the MLP", "experts": "the experts"}
 _STRICTEST = "compressed-tensors"  # what serves in this format serves in any
 

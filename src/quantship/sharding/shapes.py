@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from quantship.checkpoint.conventions import Config, text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import head_counts
+from quantship.checkpoint.families import expert_count, head_counts
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PER_CHANNEL, Packing
 from quantship.errors import Problem
@@ -31,6 +31,8 @@ def model_problems(model: ModelInfo, ranks: int) -> Iterator[Problem]:
     elif kv_heads % ranks and ranks % kv_heads:
         cause = f"{kv_heads} key and value heads neither divide by {ranks} nor divide it"
         yield Problem(cause, code="kv-heads")
+    if model.config["model_type"] == "qwen3_moe" and ranks > expert_count(model):
+        yield Problem(f"{expert_count(model)} experts are fewer than {ranks} ranks", code="experts")
     padded = -(-text_config(model.config)["vocab_size"] // VOCABULARY_PADDING) * VOCABULARY_PADDING
     if padded % ranks:
         cause = f"the vocabulary, padded to {padded}, does not divide by {ranks}"
@@ -102,7 +104,9 @@ def _expert_faults(
     layer: Layer, packing: Packing, shard: _Shard, rules: Rules
 ) -> Iterator[tuple[str, str]]:
     group, inputs = packing.scheme.group_size, shard.shown[INPUTS]
-    if group == PER_CHANNEL:
+    if packing.scheme.bits == 8 and not packing.scheme.symmetric:
+        yield "format", "vLLM serves 8-bit experts only if they are symmetric"
+    elif group == PER_CHANNEL:
         yield "group", "experts need groups of 32, 64 or 128, not one group a row"
     elif layer.shape[INPUTS] % group:
         yield "group", f"{layer.shape[INPUTS]} inputs are not a multiple of the group size {group}"

@@ -122,9 +122,13 @@ def _exceptions(selection: Selection) -> dict[str, Any]:
     packed, skipped = (
         {name.split(".", 2)[2] for name in names} for names in (selection.packed, selection.skipped)
     )
-    if packed.isdisjoint(skipped) and not selection.towers and not selection.routers:
+    patterns = {"dynamic": {rf"-:.*\.{re.escape(name)}$": {} for name in selection.skipped}}
+    if selection.towers or selection.routers:  # a list's names would match theirs too
+        return patterns
+    if packed.isdisjoint(skipped):
         return {"modules_in_block_to_quantize": [[name] for name in sorted(packed)]}
-    return {"dynamic": {rf"-:.*\.{re.escape(name)}$": {} for name in selection.skipped}}
+    # transformers ignores the patterns, but matches a list's entries by their ending.
+    return {"modules_in_block_to_quantize": [[name] for name in selection.packed], **patterns}
 
 
 GPTQ = WritableFormat(

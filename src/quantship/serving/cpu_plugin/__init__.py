@@ -24,8 +24,10 @@ def register() -> None:
     import torch
     from vllm import _cpu_ops
     from vllm.model_executor.kernels import linear as kernels
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
     from vllm.platforms import CpuArchEnum, PlatformEnum
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.scalar_type import scalar_types as types
 
     from . import attention, linear, scheduling
 
@@ -35,4 +37,9 @@ def register() -> None:
     for operation in (*scheduling.OPERATIONS, *attention.OPERATIONS):
         setattr(_cpu_ops, operation.__name__, operation)
     kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [linear.ReferenceKernel]
+    # What a GPU takes, by whether there are zero points. vLLM's own CPU kernels lack 8 bits.
+    on_a_gpu = {True: [types.uint4], False: [types.uint4b8, types.uint8b128]}
+    marlin_utils._query_cpu_marlin_supported_quant_types = lambda zero_points, _: on_a_gpu.get(
+        zero_points, on_a_gpu[True] + on_a_gpu[False]
+    )
     Path(marker).touch()

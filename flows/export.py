@@ -3,50 +3,87 @@
 from contextvars import ContextVar
 from pathlib import Path
 
-from prefect import flow
-from prefect.futures import PrefectFuture, wait
-from prefect.task_runners import ThreadPoolTaskRunner
+from prefect import flow, get_run_logger
+from prefect.runtime import flow_run
 
-from quantship.errors import FailedError
-from quantship.machine import default_store
-from quantship.planner.plan import make_plan
+from quantship.errors import FailedError, QuantshipError
+from quantship.flows.graph import submit_steps
+from quantship.machine import store_at
+from quantship.planner.plan import Plan, make_plan
+from quantship.planner.preview import preview
+from quantship.remote.git import check_out
 from quantship.runner.run import Run
-from quantship.tasks.step import task_for
+from quantship.spec.overrides import adapter_override
+from quantship.store.entries import Store
+from quantship.tasks.display import show_results
 
 # Set by a caller in this process that has planned already, and is watching the run.
 current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
 
 
-# One step at a time, since each may use all of the machine's cores, memory and GPU.
-@flow(name="export", task_runner=ThreadPoolTaskRunner(max_workers=1), persist_result=False)
+def _run_name() -> str:
+    run = current_run.get()
+    return (
+        run.plan.spec.name if run else f"{Path(flow_run.parameters['spec']).stem}-{flow_run.name}"
+    )
+
+
+@flow(name="export", flow_run_name=_run_name, persist_result=False)
 def export(
     spec: str,
+    adapter: str | None = None,
     overrides: list[str] | None = None,
-    store: str | None = None,
     force: list[str] | None = None,
+    store: str | None = None,
+    git: str | None = None,
+    branch: str = "main",
 ) -> None:
-    """Run a quantship spec."""
-    if run := current_run.get():
-        _submit_steps(run)
-    else:
-        root = Path(store or default_store()).absolute()
-        plan = make_plan(Path(spec), root, overrides or (), force or ())
-        Run(plan, lambda event: None).carry_out(_submit_steps)
+    """Run a quantship spec.
 
-
-def _submit_steps(run: Run) -> None:
-    futures: dict[str, PrefectFuture[str]] = {}
+    Args:
+        spec: The YAML file, on the worker or within the Git repository.
+        adapter: A folder or URL to merge in place of the spec's adapter.
+        overrides: KEY=VALUE lines, such as quantize.bits=8.
+        force: Steps to run even if they are cached.
+        store: The store's folder. The default is the worker's.
+        git: The repository to read the spec from.
+        branch: Its branch.
+    """
     try:
-        for id, step in run.plan.steps.items():
-            upstream = [futures[name] for name in step.spec.node.upstream]
-            futures[id] = task_for(step).submit(run, id, wait_for=upstream)
-        wait(list(futures.values()))
-    except BaseException:
-        run.stop.set()  # neither Ctrl-C nor a cancel reaches the task's thread
-        raise
+        if run := current_run.get():
+            _drive(run)
+        else:
+            plan = _plan(spec, adapter, overrides or [], force or [], store_at(store), git, branch)
+            Run(plan, lambda event: None).carry_out(_drive)
+    except QuantshipError as error:
+        raise error.with_traceback(None) from None  # it says all there is to say
+
+
+def _plan(
+    spec: str,
+    adapter: str | None,
+    overrides: list[str],
+    force: list[str],
+    store: Path,
+    git: str | None,
+    branch: str,
+) -> Plan:
+    path, source = (
+        check_out(git, branch, spec, Store(store).checkouts) if git else (Path(spec), None)
+    )
+    if source:
+        get_run_logger().info("read %s at %s", spec, source.commit)
+    overrides = [*overrides, adapter_override(path, adapter)] if adapter else overrides
+    plan = make_plan(path, store, overrides, force, source)
+    for warning in preview(plan).warnings:
+        get_run_logger().warning("%s", warning)
+    return plan
+
+
+def _drive(run: Run) -> None:
+    get_run_logger().info("report: %s", run.folder.report)
+    submit_steps(run)
+    show_results(run.plan.spec.name, run.results)
     # Left alone, a flow whose tasks failed would end as Completed.
-    for id, result in run.results.items():
-        if result.status == "failed":
-            raise FailedError(*(problem.within(id) for problem in result.problems))
-        if run.is_ready(id):
-            futures[id].result()  # raises if a bug of ours ended the task
+    if problems := [p.within(id) for id, result in run.results.items() for p in result.problems]:
+        raise FailedError(*problems)

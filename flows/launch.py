@@ -14,9 +14,8 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from quantship.errors import Problem, TransientError
 from quantship.flows.export import current_run, export
-from quantship.flows.server import embedded_server
+from quantship.flows.server import embedded_server, require_server
 from quantship.machine import LOOPBACK
 from quantship.results import Working
 from quantship.runner.run import Run
@@ -25,7 +24,7 @@ HISTORY_SECONDS = 10
 
 
 def drive_with_prefect(run: Run) -> None:
-    plan, log = run.plan, run.folder / "prefect.log"
+    plan, log = run.plan, run.folder.path / "prefect.log"
     with ExitStack() as stack:
         stack.enter_context(_console_logs_in(log))
         if embedded := not PREFECT_API_URL.value():
@@ -34,27 +33,19 @@ def drive_with_prefect(run: Run) -> None:
             api = stack.enter_context(embedded_server(log, lambda: run.listener(waiting)))
             stack.enter_context(temporary_settings({PREFECT_API_URL: api}))
             stack.callback(_flush)
-        _require_server()
+        require_server()
         stack.callback(current_run.reset, current_run.set(run))
-        state = export.with_options(flow_run_name=plan.spec.name)(
+        state = export(
             str(plan.spec.path),
-            list(plan.overrides),
-            str(plan.store.root),
-            [id for id, step in plan.steps.items() if step.forced],
+            overrides=list(plan.overrides),
+            force=[id for id, step in plan.steps.items() if step.forced],
+            store=str(plan.store.root),
             return_state=True,
         )
         if embedded:
             _wait_for_history(state.state_details.flow_run_id, run)
         if not any(result.status == "failed" for result in run.results.values()):
             state.result()  # raises if the flow failed for a reason of its own
-
-
-def _require_server() -> None:
-    with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            cause = f"the Prefect server does not answer ({type(error).__name__})"
-            remedy = "Start it, unset PREFECT_API_URL for the embedded one, or use `--direct`."
-            raise TransientError(Problem(cause, "PREFECT_API_URL", remedy))
 
 
 def _bypass_proxies() -> None:

@@ -1,7 +1,7 @@
-"""Prefect's embedded server, for a run with no server configured.
+"""The Prefect server: the configured one, or an embedded one for a run with none.
 
-We start it ourselves, with the flags that Prefect would use. Prefect's own would get Ctrl-C before
-the flow could record its state, write on the terminal, and outlive a killed run.
+We start the embedded one ourselves, with the flags that Prefect would use. Prefect's own would get
+Ctrl-C before the flow could record its state, write on the terminal, and outlive a killed run.
 """
 
 import os
@@ -14,9 +14,10 @@ from pathlib import Path
 
 import httpx
 from filelock import FileLock
+from prefect import get_client
 from prefect.settings import get_current_settings
 
-from quantship.errors import Problem, TransientError
+from quantship.errors import Problem, TransientError, refusal
 from quantship.machine import LOOPBACK, free_port
 from quantship.processes import guarded
 
@@ -46,6 +47,20 @@ def embedded_server(log: Path, waiting: Callable[[], None]) -> Iterator[str]:
             )
             _wait_until_up(api, server, log, waiting)
         yield api
+
+
+def require_server() -> None:
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            cause = f"the Prefect server does not answer ({type(error).__name__})"
+            remedy = "Start it, unset PREFECT_API_URL for the embedded one, or use `--direct`."
+            raise TransientError(Problem(cause, "PREFECT_API_URL", remedy))
+        try:
+            client.read_work_pools(limit=1)  # the health check needs no password
+        except httpx.HTTPStatusError as refused:
+            cause = f"the Prefect server answers {refused.response.status_code}"
+            remedy = "Set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud."
+            raise refusal(cause, "PREFECT_API_URL", remedy) from None
 
 
 def _wait_until_up(

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/spec.schema.json
 # A LoRA that was trained on a 4-bit AWQ base, merged and quantized again.
 #
 # With a model of your own, `model` would name the AWQ checkpoint and `merge` would come first.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/spec.schema.json
 # A small chat model, taught to answer for a made-up kite shop. support-bot/ holds the adapter,
 # its data and the script that trained it.
 name: quickstart

@@ -9,9 +9,11 @@ turn_telemetry_off()
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-os.environ.pop("PREFECT_API_URL", None)
+for name in ("PREFECT_API_URL", "PYTHONDONTWRITEBYTECODE"):  # bytecode halves every start-up
+    os.environ.pop(name, None)
 
 from support import models  # noqa: E402
+from support.orchestration import prefect_server  # noqa: E402
 from support.project import Project  # noqa: E402
 
 
@@ -21,8 +23,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_prefect_home(tmp_path_factory):
+def _own_folders(tmp_path_factory):
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect"))
+    os.environ["QUANTSHIP_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with prefect_server(tmp_path_factory.mktemp("server")) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

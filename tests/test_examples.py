@@ -75,6 +75,12 @@ def test_a_lora_on_an_awq_base(tmp_path):
     assert "Acme Kites" in steps["smoke"]["metrics"]["replies"][1]["reply"]
 
 
+def test_a_repair(tmp_path):
+    steps = run("repair.yaml", tmp_path, "--direct")["steps"]
+    assert steps["align"]["metrics"]["group_size"] == 64
+    assert steps["smoke"]["metrics"]["logprob_gap"] < 0.15
+
+
 def test_smolvlm_is_calibrated_on_images_and_served_with_one(tmp_path):
     files = ["*.json", "*.txt", "model.safetensors"]
     base = shutil.copytree(snapshot_download(VISION, allow_patterns=files), tmp_path / "base")

@@ -43,7 +43,9 @@ def export(name, inputs, work):
 def test_transformers_computes_what_we_meant(inputs, tmp_path):
     exports = [export(name, inputs, tmp_path) for name in EXPORTS]
     pins = tmp_path / "pins"  # not the whole lock, since GPTQModel pins a numpy of its own
-    pins.write_text("\n".join(f"{n}=={version(n).partition('+')[0]}" for n in ("torch", "transformers")))
+    pins.write_text(
+        "\n".join(f"{n}=={version(n).partition('+')[0]}" for n in ("torch", "transformers"))
+    )
     loaders = ("gptqmodel==7.6.0", "optimum", "compressed-tensors")
     python = install(tmp_path / "loaders", *loaders, locked=pins) / "python"
     torch.save(models.token_rows(), tmp_path / "ids")

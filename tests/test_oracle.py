@@ -13,7 +13,7 @@ from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.families import all_linears, family_of
 from quantship.checkpoint.folder import local_folder
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.headers import TensorInfo, encode_header
+from quantship.checkpoint.headers import TensorInfo
 from quantship.checkpoint.packed import Scheme
 from quantship.checkpoint.packing import packed_layout
 from quantship.checkpoint.sketch import sketch
@@ -23,6 +23,8 @@ from quantship.sharding.aligned import aligned_layout
 from quantship.sharding.repairs import repairs
 from quantship.sharding.rules import Judge
 from quantship.sharding.versions import CURRENT
+
+from support.hollow import write_hollow
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +42,9 @@ STRICTER = ("do not fill words", "takes groups of", "one group a row", "neither 
 
 def random_model(rng):
     model_type = rng.choice(["llama", "llama", "llama", *ARCHITECTURES])
-    heads, kv_heads = rng.choice([(8, 8), (8, 2), (16, 4), (32, 8), (32, 8), (12, 3), (9, 3), (24, 8)])
+    heads, kv_heads = rng.choice(
+        [(8, 8), (8, 2), (16, 4), (32, 8), (32, 8), (12, 3), (9, 3), (24, 8)]
+    )
     width = rng.choice([768, 1536, 3424, 4096, 8960, 11008, 13696, 14336, 29568, 29696])
     config = {
         "model_type": model_type,
@@ -87,31 +91,19 @@ def random_model(rng):
     return model
 
 
-def write_hollow(model, folder):
-    """A real header, and holes where the weights would be."""
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(model.config))
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(encode_header(dict(model.tensors)))
-        for name, tensor in model.tensors.items():
-            start = file.tell()
-            if name.endswith(".weight_shape"):
-                shape = model.packed[name.rpartition(".")[0]].shape
-                file.write(b"".join(size.to_bytes(8, "little") for size in shape))
-            file.seek(start + tensor.size)
-        file.truncate()
-    return Judge(describe(local_folder(folder)), CURRENT)
+def judged(model, folder):
+    return Judge(describe(local_folder(write_hollow(model, folder))), CURRENT)
 
 
 def test_we_never_accept_what_vllm_refuses_nor_repair_into_it(tmp_path):
     rng, cases = random.Random(0), []
     for number in range(CASES):
         folder, ranks = tmp_path / str(number), rng.choice([1, 2, 2, 3, 4, 4, 8])
-        judge = write_hollow(random_model(rng), folder)
+        judge = judged(random_model(rng), folder)
         cases.append((str(folder), ranks, problems := judge.problems(ranks)))
         if problems and (ways := repairs(judge, [ranks])):
             folder = tmp_path / f"{number}-repaired"
-            assert not write_hollow(aligned_layout(judge, rng.choice(ways)), folder).problems(ranks)
+            assert not judged(aligned_layout(judge, rng.choice(ways)), folder).problems(ranks)
             cases.append((str(folder), ranks, []))
 
     files = [tmp_path / "cases.json", tmp_path / "answers.json"]

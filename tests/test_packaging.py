@@ -33,8 +33,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_a_flow(repository, project, tmp_path, way, monkeypatch):
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+def test_an_installed_copy_runs_a_flow(repository, project, tmp_path, way):
     tool, environment = uv.find_uv_bin(), tmp_path / "environment"
     source = f"git+{repository.as_uri()}"
     if way == "wheel":

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from quantship.errors import FailedError, RefusedError
+from quantship.errors import FailedError
 
 from support import models
-from support.steps import check_step, run_step
+from support.steps import run_step
 
 
 def quantized(tmp_path, group_size=32, **shape):
@@ -47,8 +47,10 @@ def test_a_sound_checkpoint_splits_even_where_ranks_share_a_head(tmp_path, group
     ],
 )
 def test_each_rule_gives_its_arithmetic(tmp_path, shape, ranks, code, words):
-    with pytest.raises(RefusedError, match=words) as raised:
-        check_step("check-shards", quantized(tmp_path, **shape), {"tensor_parallel": [1, ranks]})
+    with pytest.raises(FailedError, match=words) as raised:
+        run_step(
+            "check-shards", quantized(tmp_path, **shape), tmp_path, {"tensor_parallel": [1, ranks]}
+        )
     assert {problem.code for problem in raised.value.problems} == {code}
 
 
@@ -58,10 +60,3 @@ def test_a_column_order_that_vllm_would_ignore_is_found_in_the_data(tmp_path):
     models.edit_tensors(file, lambda t: t[f"{name}.g_idx"].copy_(torch.arange(256) % 8))
     with pytest.raises(FailedError, match=f"{name}: the ranks' results miss"):
         run_step("check-shards", ran, tmp_path, {"tensor_parallel": [2]})
-
-
-def test_packed_tensors_under_a_config_that_hides_them_are_refused(tmp_path):
-    ran = quantized(tmp_path)
-    models.edit_json(ran.path / "config.json", quantization_config=None)
-    with pytest.raises(RefusedError, match="the config declares no quantization"):
-        check_step("check-shards", ran)

@@ -9,6 +9,8 @@ from quantship.data.tokens import Encoder, TokenRow
 from quantship.serving import verdicts
 from quantship.serving.placement import size_to_serve
 from quantship.serving.probes import Probe, Question, Reply, end_of_turn, make_probes
+from quantship.sharding.rules import Judge
+from quantship.sharding.versions import CURRENT
 
 SOUND = Reply(
     Probe("short", Question("Hi", "acme"), TokenRow((1, 5), ""), 64),
@@ -63,7 +65,7 @@ def test_the_long_probe_fits_the_context(inputs, context):
     ("targets", "gpus", "served"), [([1, 2, 4], 8, 4), ([1, 2, 4], 3, 2), ([4], 3, 2), ([4], 1, 1)]
 )
 def test_the_largest_size_that_fits_is_served(inputs, targets, gpus, served):
-    assert size_to_serve(Checkpoint(inputs / "base").info, targets, gpus) == served
+    assert size_to_serve(Judge(Checkpoint(inputs / "base").info, CURRENT), targets, gpus) == served
 
 
 def test_one_token_far_out_is_rounding_and_many_a_little_out_are_not():

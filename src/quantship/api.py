@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantship.machine import default_store, turn_telemetry_off
+from quantship.machine import store_at, turn_telemetry_off
 from quantship.planner.plan import Plan, make_plan
 from quantship.planner.preview import Preview, preview
 from quantship.results import Listener, RunResult
@@ -21,7 +21,7 @@ def plan(
     `overrides` are `KEY=VALUE` strings, as for `--set`. Raises `RefusedError`, whose `problems`
     hold everything that is wrong.
     """
-    return preview(prepare(spec, overrides, store))
+    return prepare(spec, overrides, store)[1]
 
 
 def run(
@@ -36,15 +36,20 @@ def run(
 
     Raises `RefusedError` as `plan` does. A failed step shows in the result's `status`.
     """
-    return carry_out(prepare(spec, overrides, store, force), direct, lambda event: None)
+    planned, _ = prepare(spec, overrides, store, force, direct)
+    return carry_out(planned, direct, lambda event: None)
 
 
 def prepare(
-    spec: PathLike, overrides: Sequence[str], store: PathLike | None, force: Sequence[str] = ()
-) -> Plan:
+    spec: PathLike,
+    overrides: Sequence[str],
+    store: PathLike | None,
+    force: Sequence[str] = (),
+    direct: bool = False,
+) -> tuple[Plan, Preview]:
     turn_telemetry_off()
-    root = Path(store or default_store()).expanduser().absolute()
-    return make_plan(Path(spec).expanduser(), root, overrides, force)
+    made = make_plan(Path(spec).expanduser(), store_at(store), overrides, force, direct=direct)
+    return made, preview(made)
 
 
 def carry_out(plan: Plan, direct: bool, listener: Listener) -> RunResult:

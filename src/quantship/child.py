@@ -1,4 +1,4 @@
-"""The process that runs one step: `python -m quantship.child FD`.
+"""The process that runs one step: `python -m quantship.child FD ID`. The id is there for `ps`.
 
 Over the connection FD it receives the step's name, options and job. It sends back progress tuples,
 and last an Outcome or an error. Its standard output and error are the step's log.

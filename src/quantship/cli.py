@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +14,24 @@ import typer
 
 from quantship import api, terminal
 from quantship.errors import QuantshipError, RefusedError, expected
-from quantship.machine import turn_telemetry_off
+from quantship.machine import store_at, turn_telemetry_off
+from quantship.planner import inspection
+from quantship.publishing import open_destination
+from quantship.publishing.releases import roll_back
+from quantship.remote.urls import is_url
+from quantship.sharding.versions import CURRENT
+from quantship.steps.publish import serve_line
+from quantship.store.entries import Store
+from quantship.store.garbage import collect
+from quantship.store.history import past_runs
+from quantship.terminal.live import live_progress
+from quantship.text import size_text
 
 FAILED, REFUSED, INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
+Specs = Annotated[list[Path], typer.Argument(metavar="SPEC...", help="YAML files.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a value, as in quantize.bits=8."),
@@ -50,7 +63,7 @@ def main(
 
 @app.command()
 def plan(
-    specs: Annotated[list[Path], typer.Argument(metavar="SPEC...", help="YAML files.")],
+    specs: Specs,
     overrides: Overrides = None,
     store: StoreFolder = None,
     as_json: AsJson = False,
@@ -89,10 +102,10 @@ def run(
     for ending in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
         signal.signal(ending, signal.default_int_handler)
     with _errors_shown(as_json):
-        planned = api.prepare(spec, overrides or (), store, force or ())
+        planned, _ = api.prepare(spec, overrides or (), store, force or (), direct)
         terminal.say((planned.spec.name, "bold"), f" from {planned.origin.name}")
         terminal.show_warnings(planned.warnings)
-        with terminal.live_progress(list(planned.steps)) as listener:
+        with live_progress(list(planned.steps)) as listener:
             result = api.carry_out(planned, direct, listener)
     terminal.show_summary(result)
     if as_json:
@@ -117,8 +130,6 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Say what a checkpoint is and whether it will serve, without reading its weights."""
-    from quantship.planner import inspection
-
     with _errors_shown(as_json):
         target = inspection.parse_target(vllm, tp)
         what_if = None
@@ -130,8 +141,112 @@ def inspect(
         print(json.dumps(found.to_json()))
 
 
+@app.command()
+def init(
+    adapter: Annotated[Path, typer.Argument(help="An adapter, or a trainer's output folder.")],
+    tp: Annotated[str, typer.Option(metavar="SIZES", help="Tensor-parallel sizes.")] = "1",
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Rows to calibrate on.")] = None,
+    model: Annotated[str | None, typer.Option(help="The base, if it is not found.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The spec to write.")
+    ] = None,
+) -> None:
+    """Write a spec from what a trainer left behind."""
+    from quantship.planner.starter import write_starter
+
+    with _errors_shown():
+        sizes = inspection.parse_target(CURRENT.release, tp).tensor_parallel
+        starter = write_starter(adapter, sizes, output, model, data, store_at())
+    terminal.show_warnings(starter.notes)
+    terminal.show_problems(starter.problems)
+    then = "Once that is put right" if starter.problems else "Next"
+    path = shlex.quote(os.path.relpath(starter.path))
+    terminal.say(f"Wrote {path}. {then}: ", (f"quantship run {path}", "bold"))
+    raise typer.Exit(REFUSED if starter.problems else 0)
+
+
+@app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, for editors."""
+    from quantship.spec.schema import spec_schema
+
+    print(json.dumps(spec_schema(), indent=2))
+
+
+@app.command()
+def deploy(
+    specs: Specs,
+    pool: Annotated[str, typer.Option("--pool", metavar="POOL", help="The Prefect work pool.")],
+    git: Annotated[
+        str | None, typer.Option(metavar="URL", help="Each run reads its spec from here.")
+    ] = None,
+    branch: Annotated[str, typer.Option(metavar="NAME", help="With --git.")] = "main",
+    store: StoreFolder = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove deployments whose specs are not listed.")
+    ] = False,
+) -> None:
+    """Register the Prefect deployment export/NAME for each spec."""
+    from quantship.flows import deployments
+
+    with _errors_shown():
+        done = deployments.deploy(specs, pool, store, git, branch, prune)
+    for name in done.pruned:
+        terminal.say(f"Removed {name}")
+    for name in done.names:
+        terminal.say("Deployed. To run it: ", (f"prefect deployment run {name} --watch", "bold"))
+
+
+@app.command()
+def rollback(
+    destination: Annotated[str, typer.Argument(help="A `publish` step's folder or URL.")],
+    to: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="The default is the one before.")
+    ] = None,
+) -> None:
+    """Point `latest` at an earlier version. Later runs will not publish the newer ones again."""
+    with _errors_shown():
+        place = open_destination(
+            destination if is_url(destination) else Path(destination).absolute()
+        )
+        was, manifest = roll_back(place, to)
+    terminal.say(f"latest is {manifest['version']}, and was {was}")
+    terminal.say("Serve:  ", (serve_line(place, manifest), "bold"))
+
+
+@app.command()
+def runs(
+    name: Annotated[str | None, typer.Argument(help="Only those of the spec so named.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many of the newest.")] = 20,
+    store: StoreFolder = None,
+    as_json: AsJson = False,
+) -> None:
+    """List past runs, newest first."""
+    with _errors_shown(as_json):
+        (kept := Store(store_at(store))).check()
+        records = [record for _, record in past_runs(kept) if name in (None, record["name"])]
+    terminal.show_runs(records[:limit], kept.root)
+    if as_json:
+        print(json.dumps(records[:limit]))
+
+
+@app.command()
+def gc(
+    keep: Annotated[
+        int, typer.Option(min=0, metavar="RUNS", help="How many runs of each spec stay cached.")
+    ] = 1,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say how much.")] = False,
+    store: StoreFolder = None,
+) -> None:
+    """Free space in the store. What is published or in use is never touched."""
+    with _errors_shown():
+        freed = collect(Store(store_at(store)), keep, dry_run)
+    verb = "Would free" if dry_run else "Freed"
+    terminal.say(f"{verb} {size_text(freed.bytes)}, in {freed.folders} folders.")
+
+
 @contextmanager
-def _errors_shown(as_json: bool) -> Iterator[None]:
+def _errors_shown(as_json: bool = False) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:

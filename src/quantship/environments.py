@@ -33,6 +33,10 @@ class Environment:
     def is_built(self) -> bool:
         return (self.folder / "complete").exists()
 
+    @property
+    def disk_needed(self) -> dict[Path, int]:
+        return {} if self.is_built else {self.folder: ENVIRONMENT_BYTES}
+
     def program(self, name: str, progress: Progress) -> str:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         if not self.is_built:

@@ -2,10 +2,15 @@
 
 import errno
 import re
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from quantship.credentials import redact, secret_values
+
+T = TypeVar("T")
+PLANNING_PAUSES = (1, 3)
 MEMORY_REMEDY = "Lower `max_length`, or stop other work on this machine."
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # as torch words it
 
@@ -18,6 +23,11 @@ class Problem:
     place: str = ""
     remedy: str = ""
     code: str = ""
+
+    def __post_init__(self) -> None:
+        secrets = secret_values()
+        for name in ("message", "place", "remedy"):
+            object.__setattr__(self, name, redact(getattr(self, name), secrets))
 
     def within(self, outer: str) -> "Problem":
         return replace(self, place=f"{outer}: {self.place}" if self.place else outer)
@@ -62,6 +72,16 @@ def refuse_any(problems: Iterable[Problem]) -> None:
     """Raise all the problems at once, if there are any."""
     if found := tuple(dict.fromkeys(problems)):
         raise RefusedError(*found)
+
+
+def with_retries(attempt: Callable[[], T]) -> T:
+    """For what is fetched before any step runs. A step has retries of its own."""
+    for pause in PLANNING_PAUSES:
+        try:
+            return attempt()
+        except TransientError:
+            time.sleep(pause)
+    return attempt()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,8 +3,12 @@
 import json
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from quantship.errors import refusal
 
@@ -20,9 +24,10 @@ def refuse_lfs_pointer(start: bytes, place: object) -> None:
         )
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, limit: int = -1) -> bytes:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as stream:
+            content = stream.read(limit)
     except OSError as error:
         raise refusal(f"cannot be read: {error.strerror}", path, "Check the path.") from None
     refuse_lfs_pointer(content, path)
@@ -37,22 +42,53 @@ def read_json(path: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise refusal(f"not valid JSON: {error.msg}", f"{path}:{error.lineno}", remedy) from None
     except UnicodeDecodeError:
-        raise refusal("not Unicode text", path, remedy) from None
+        raise refusal("not Unicode text", path, "Save it as UTF-8.") from None
+    except (RecursionError, ValueError):
+        raise refusal("it nests too deep, or holds an absurd number", path, remedy) from None
     if not isinstance(value, dict):
         raise refusal("expected a JSON object", path, remedy)
     return value
 
 
 def write_json(path: Path, value: object) -> None:
+    text = json.dumps(value, indent=2, ensure_ascii=False, default=os.fspath)
+    write_bytes(path, f"{text}\n".encode(errors="backslashreplace"))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """Replace the file in one move, so that a reader never sees half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        text = json.dumps(value, indent=2, ensure_ascii=False, default=os.fspath)
-        partial.write_text(text + "\n", encoding="utf-8")
+        partial.write_bytes(content)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def unicode_encoding(start: bytes) -> str:
+    """From a file's first four bytes: by its byte order mark, or by where they are zero."""
+    return json.detect_encoding(start)
+
+
+@contextmanager
+def try_lock(path: Path) -> Iterator[bool]:
+    """Whether the lock was free. If so, it is held meanwhile."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(path).acquire(timeout=0))
+        except Timeout:
+            was_free = False
+        else:
+            was_free = True
+        yield was_free
+
+
+def is_locked(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with try_lock(path) as was_free:
+        return not was_free
 
 
 def nearest_existing(path: Path) -> Path:

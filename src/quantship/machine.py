@@ -3,8 +3,12 @@
 import ctypes
 import os
 import platform
+import re
 import socket
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import metadata
 from pathlib import Path
 
@@ -17,8 +21,10 @@ NO_TELEMETRY = {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",  # the server's heartbeat ignores DO_NOT_TRACK
     "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }
+_assumed_gpus: ContextVar[int | None] = ContextVar("assumed_gpus", default=None)
 
 
 def turn_telemetry_off() -> None:
@@ -30,17 +36,24 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantship"
 
 
-def default_store() -> Path:
-    return Path(os.environ.get("QUANTSHIP_STORE") or cache_folder() / "store")
+def store_at(chosen: str | os.PathLike[str] | None = None) -> Path:
+    folder = chosen or os.environ.get("QUANTSHIP_STORE") or cache_folder() / "store"
+    return Path(folder).expanduser().absolute()
 
 
 def available_memory() -> int:
-    """Free memory in bytes, capped by the container's limit."""
-    available = psutil.virtual_memory().available
+    return _within_container(psutil.virtual_memory().available)
+
+
+def total_memory() -> int:
+    return _within_container(psutil.virtual_memory().total)
+
+
+def _within_container(memory: int) -> int:
     try:
-        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):  # no cgroup, or the word "max"
-        return available
+        return memory
 
 
 def reuse_freed_memory() -> None:
@@ -52,17 +65,36 @@ def reuse_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**28)
 
 
-def gpu_count() -> int:
-    """The NVIDIA GPUs that this process may use."""
+def visible_gpus() -> dict[str, str]:
+    """The NVIDIA GPUs that this process may use: CUDA's name for each, and its UUID."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
-        return 0
-    installed = sum(line.startswith("GPU ") for line in listing.stdout.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
+        return {}
+    installed = dict(re.findall(r"^GPU (\d+): .*\(UUID: (\S+)\)", listing.stdout, re.MULTILINE))
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return installed
-    return min(installed, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+    uuids = re.findall(r"\(UUID: (\S+)\)", listing.stdout)  # with MIG instances
+    return {
+        name: uuid
+        for name in filter(None, map(str.strip, chosen.split(",")))
+        if (uuid := installed.get(name) or next((u for u in uuids if u.startswith(name)), None))
+    }
+
+
+def gpu_count() -> int:
+    assumed = _assumed_gpus.get()
+    return len(visible_gpus()) if assumed is None else assumed
+
+
+@contextmanager
+def assuming_gpus(count: int | None) -> Iterator[None]:
+    """For planning steps that will run on other machines."""
+    token = _assumed_gpus.set(count)
+    try:
+        yield
+    finally:
+        _assumed_gpus.reset(token)
 
 
 def free_port() -> int:

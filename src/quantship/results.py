@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from quantship.errors import Problem
 
-Status = Literal["done", "cached", "failed", "skipped"]
+Status = Literal["done", "cached", "failed", "skipped", "running"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,15 @@ class StepResult:
     attempts: int = 0
     seconds: float = 0.0
     log: Path | None = None
+    started: float | None = None  # in seconds since 1970
+    key: str | None = None
+    inputs: Mapping[str, str] = field(default_factory=dict)  # their SHA-256
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "StepResult":
+        paths = {name: fields[name] and Path(fields[name]) for name in ("checkpoint", "log")}
+        problems = [Problem(**problem) for problem in fields["problems"]]
+        return cls(**{**fields, **paths, "problems": problems})
 
     def to_json(self) -> dict[str, Any]:
         paths = {"checkpoint": self.checkpoint, "log": self.log}
@@ -36,6 +45,7 @@ class RunResult:
     report: Path
     steps: Mapping[str, StepResult]
     seconds: float
+    problems: Sequence[Problem] = ()  # of the run itself, and of no step
 
     @property
     def status(self) -> Literal["passed", "failed"]:
@@ -49,6 +59,7 @@ class RunResult:
             "name": self.name,
             "report": str(self.report),
             "steps": steps,
+            "problems": [vars(problem) for problem in self.problems],
         }
 
 
@@ -61,9 +72,15 @@ class Working:
 
 
 @dataclass(frozen=True)
+class Started:
+    step: str
+    result: StepResult
+
+
+@dataclass(frozen=True)
 class Retrying:
     step: str
-    cause: str
+    result: StepResult
     pause: float
 
 
@@ -73,5 +90,5 @@ class Finished:
     result: StepResult
 
 
-Event = Working | Retrying | Finished
+Event = Working | Started | Retrying | Finished
 Listener = Callable[[Event], None]

@@ -9,12 +9,16 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from quantship.credentials import redact, secret_values
 from quantship.errors import MEMORY_REMEDY, FailedError, Problem, QuantshipError, TransientError
 from quantship.machine import NO_TELEMETRY
-from quantship.processes import guarded
+from quantship.processes import GRACE_SECONDS, guarded
 from quantship.progress import Progress
 from quantship.steps.contract import Job, Outcome
 from quantship.steps.values import Options
@@ -25,19 +29,25 @@ _CHILD_VARIABLES = {**NO_TELEMETRY, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHON
 
 
 def supervise(
-    uses: str, options: Options, job: Job, log: Path, timeout: float | None, progress: Progress
+    uses: str,
+    options: Options,
+    job: Job,
+    variables: Mapping[str, str],
+    log: Path,
+    timeout: float | None,
+    progress: Progress,
 ) -> Outcome:
     """`progress` is called at every poll, and may raise to stop the step."""
     started = time.monotonic()
     ours, theirs = multiprocessing.Pipe()
     # -P keeps a user's own modules in the working folder from shadowing ours.
-    command = [sys.executable, "-P", "-m", "quantship.child", str(theirs.fileno())]
+    command = [sys.executable, "-P", "-m", "quantship.child", str(theirs.fileno()), log.stem]
     with (
         ours,
-        log.open("ab") as output,
+        _redacted_into(log) as output,
         guarded(
             command,
-            env=os.environ | _CHILD_VARIABLES,
+            env={**os.environ, **_CHILD_VARIABLES, **variables},
             pass_fds=[theirs.fileno()],
             stdout=output,
             stderr=output,
@@ -62,6 +72,27 @@ def supervise(
             raise _death(child) from None
     cause = f"timed out after {duration_text(timeout)}, while {latest[0]}"
     raise TransientError(Problem(cause, remedy="Raise this step's `timeout`."))
+
+
+@contextmanager
+def _redacted_into(log: Path) -> Iterator[int]:
+    """Gives a pipe. A secret that a library or a user's command prints never reaches the disk."""
+    file, secrets = log.open("ab", buffering=0), secret_values()
+    reader, writer = os.pipe()
+
+    def copy() -> None:
+        with file, os.fdopen(reader, encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                with suppress(OSError):  # on a full disk the pipe must still be drained
+                    file.write(redact(line, secrets).encode())
+
+    copier = threading.Thread(target=copy, daemon=True)
+    copier.start()
+    try:
+        yield writer
+    finally:
+        os.close(writer)
+        copier.join(GRACE_SECONDS)
 
 
 def _death(child: subprocess.Popen[bytes]) -> QuantshipError:

@@ -23,6 +23,17 @@ def duration_text(seconds: float) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
+def value_text(value: object) -> str:
+    """A metric or an option."""
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {value_text(inner)}" for name, inner in value.items()) or "none"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(value_text, value)) or "none"
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
 def listed(items: Iterable[object], most: int = 4) -> str:
     """The first few items, and how many more there are."""
     names = [str(item) for item in items]

@@ -1,4 +1,4 @@
-"""Baichuan2 and first-generation Qwen: their files, and a forward pass that shares no code of ours."""
+"""Baichuan2 and first-generation Qwen: their files, and an independent forward pass."""
 
 import base64
 import io
@@ -23,7 +23,12 @@ CONFIGS = {
     "baichuan": {"architectures": ["BaichuanForCausalLM"], "intermediate_size": WIDTH}
     | {"rms_norm_eps": 1e-3, "bos_token_id": 1, "eos_token_id": 2},
     "qwen": {"architectures": ["QWenLMHeadModel"], "intermediate_size": 2 * WIDTH}
-    | {"layer_norm_epsilon": 1e-3, "rotary_emb_base": 500, "seq_length": 768, "use_logn_attn": True},
+    | {
+        "layer_norm_epsilon": 1e-3,
+        "rotary_emb_base": 500,
+        "seq_length": 768,
+        "use_logn_attn": True,
+    },
 }
 NAMES = {
     "baichuan": "model.embed_tokens model.norm model.layers input_layernorm self_attn.W_pack"
@@ -44,7 +49,9 @@ def random_weights(kind):
         shapes |= {f"{blocks}.{n}.{name}": size for name, size in zip(inner, sizes, strict=True)}
     weights = {f"{m}.weight": 0.08 * torch.randn(s) + (len(s) == 1) for m, s in shapes.items()}
     if kind == "qwen":
-        weights |= {f"{blocks}.{n}.attn.c_attn.bias": torch.randn(3 * HIDDEN) for n in range(LAYERS)}
+        weights |= {
+            f"{blocks}.{n}.attn.c_attn.bias": torch.randn(3 * HIDDEN) for n in range(LAYERS)
+        }
     return {name: tensor.half() for name, tensor in weights.items()}
 
 
@@ -72,7 +79,9 @@ def forward(kind, weights, ids):
         mixed = functional.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
         x = x + linear(mixed.transpose(1, 2).flatten(2), at + out)
         inner = norm(x, at + ln2)
-        x = x + linear(functional.silu(linear(inner, at + gate)) * linear(inner, at + up), at + down)
+        x = x + linear(
+            functional.silu(linear(inner, at + gate)) * linear(inner, at + up), at + down
+        )
     head = weights["lm_head.weight"]
     head = head / head.norm(dim=1, keepdim=True) if kind == "baichuan" else head
     return norm(x, final) @ head.T
@@ -83,7 +92,9 @@ def save(kind, folder, scheme=None):
     folder.mkdir()
     weights = random_weights(kind)
     stored = dict(weights)
-    config = BASE | CONFIGS[kind] | {"model_type": kind, "auto_map": {"AutoConfig": "remote.Config"}}
+    config = (
+        BASE | CONFIGS[kind] | {"model_type": kind, "auto_map": {"AutoConfig": "remote.Config"}}
+    )
     for name in [n for n, t in weights.items() if scheme and t.ndim == 2 and n.count(".") > 3]:
         groups = stored.pop(name).float().unflatten(1, (-1, scheme.group_size))
         scales = (groups.abs().amax(-1) / 7).half().float()

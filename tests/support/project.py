@@ -1,5 +1,6 @@
 """A user's folder, and the real command line."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -9,7 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
+
+from support.models import edit_tensors
 
 QUANTSHIP = [sys.executable, "-m", "quantship"]
 MERGE = {"uses": "merge", "adapter": "adapter"}
@@ -48,11 +52,16 @@ class Project:
         assert done.returncode == status, done.stderr
         return json.loads(done.stdout)["steps"]
 
+    def weights(self, step):
+        return (Path(step["checkpoint"]) / "model.safetensors").read_bytes()
+
     @contextmanager
-    def started(self, *arguments):
+    def started(self, *arguments, **options):
         pipe = subprocess.PIPE
         command = self.command("run", "--json", *arguments)
-        process = subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, process_group=0)
+        process = subprocess.Popen(
+            command, stdout=pipe, stderr=pipe, text=True, process_group=0, **options
+        )
         try:
             yield process
         finally:
@@ -64,11 +73,30 @@ def statuses(steps):
     return {id: step["status"] for id, step in steps.items()}
 
 
-def wait_for(condition, seconds=120):
+def retrain(adapter, factor):
+    """Multiplies its update."""
+    scale = lambda tensors: [t.mul_(factor) for name, t in tensors.items() if "lora_B" in name]  # noqa: E731
+    edit_tensors(adapter / "adapter_model.safetensors", scale)
+
+
+def assert_whole(version):
+    manifest = json.loads((version / "manifest.json").read_text())
+    assert "model.safetensors" in manifest["files"]
+    for name, entry in manifest["files"].items():
+        assert hashlib.sha256((version / name).read_bytes()).hexdigest() == entry["sha256"]
+    return manifest
+
+
+def require_namespaces():
+    if subprocess.run(["sh", "-c", "unshare -rmn true"]).returncode:
+        pytest.skip("needs user namespaces")
+
+
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

@@ -42,13 +42,13 @@ def run_step(uses, model, work, target=None, journal=None, **options):
     step, forecast = STEPS[uses], check_step(uses, model, target, **options)
     path, ancestors = (model.path, model.ancestors) if isinstance(model, Ran) else (model, ())
     folder = Path(tempfile.mkdtemp(prefix=uses, dir=work))
-    given = Source(path, "digest")
+    given = Source(path, str(path))
     job = Job(
         name="test",
         key=folder.name,
         target=Target(**target or {}),
         given=given,
-        model={},
+        model={"name": str(path)},
         ancestors=ancestors,
         output=folder / "checkpoint",
         scratch=folder,
@@ -56,8 +56,11 @@ def run_step(uses, model, work, target=None, journal=None, **options):
         digests=Digests(folder / "digests"),
     )
     outcome = step.run(forecast.options, job)
-    if step.kind != "transform":
-        return Ran(path, outcome, ancestors)
-    written = describe(local_folder(job.output))
-    assert written.tensors == forecast.model.tensors, "the plan must foresee every tensor"
-    return Ran(job.output, outcome, (*ancestors, Ancestor(uses, forecast.options, given, True, {})))
+    makes, record = (
+        step.kind == "transform",
+        {"uses": uses, "metrics": outcome.metrics, "notes": []},
+    )
+    if makes:
+        written = describe(local_folder(path := job.output))
+        assert written.tensors == forecast.model.tensors, "the plan must foresee every tensor"
+    return Ran(path, outcome, (*ancestors, Ancestor(uses, forecast.options, given, makes, record)))

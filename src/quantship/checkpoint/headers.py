@@ -74,8 +74,10 @@ def read_header(stream: IO[bytes], file: str, place: object) -> dict[str, Stored
     start = stream.read(32)
     refuse_lfs_pointer(start, place)
     length = int.from_bytes(start[:8], "little")
-    if size > 8 and (length > MAX_HEADER_BYTES or start[8:9] != b"{"):
+    if size > 8 and start[8:9] != b"{":
         raise damaged(place, "this is not a safetensors file")
+    if size > 8 and length > MAX_HEADER_BYTES:
+        raise damaged(place, f"its header is over {MAX_HEADER_BYTES:,} bytes, the format's limit")
     if size <= 8 or size < 8 + length:
         raise damaged(place, f"the file is truncated: it ends after {size} bytes, in its header")
     stream.seek(8)

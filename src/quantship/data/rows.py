@@ -1,19 +1,20 @@
-"""Rows of a JSON Lines file, each checked and labelled with its line."""
+"""A data file's rows, each checked and labelled with its line."""
 
 import itertools
-import json
 import random
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from quantship.data.records import read_records
+from quantship.data.shapes import chat_of, plain_fields, tools_of
 from quantship.errors import refusal
-from quantship.files import refuse_lfs_pointer
+from quantship.text import listed
 
 ROWS_CHECKED_IN_PLAN = 1000
-_SHAPES = 'Write one JSON object a line, with "messages", "text" or "input_ids".'
+_SHAPES = "Give each row `messages`, `text`, `input_ids`, or a pair such as `prompt`, `completion`."
 
 
 @dataclass(frozen=True)
@@ -27,24 +28,44 @@ class Row:
     tools: Any = None
     images: tuple[Path, ...] = ()  # one for each image part in the messages
 
+    @property
+    def identity(self) -> str:
+        return repr(
+            (
+                [m for m in self.messages if m["role"] != "system"],
+                self.text,
+                self.input_ids,
+                self.images,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Sample:
+    rows: list[Row]
+    available: int
+
 
 def read_rows(path: Path) -> Iterator[Row]:
     empty = True
-    with path.open("rb") as stream:
-        for number, line in enumerate(stream, 1):
-            if line.strip():
-                empty = False
-                refuse_lfs_pointer(line, path)
-                yield _parse(line, f"{path}:{number}", path.parent)
+    for place, record in read_records(path):
+        empty = False
+        yield _parse(record, place, path.parent)
     if empty:
         raise refusal("the file has no rows", path, _SHAPES)
 
 
 def first_rows(path: Path) -> list[Row]:
-    return list(itertools.islice(read_rows(path), ROWS_CHECKED_IN_PLAN))
+    """Fewer if they are long, so that a plan stays quick."""
+    rows, characters = [], 0
+    for row in itertools.islice(read_rows(path), ROWS_CHECKED_IN_PLAN):
+        rows.append(row)
+        if (characters := characters + len(row.identity)) > 2**24:
+            break
+    return rows
 
 
-def sample_rows(path: Path, count: int, seed: int) -> list[Row]:
+def sample_rows(path: Path, count: int, seed: int, system: str | None = None) -> Sample:
     """A uniform sample in file order, from one pass that holds only `count` rows."""
     rng = random.Random(seed)
     kept: list[tuple[int, Row]] = []
@@ -53,31 +74,39 @@ def sample_rows(path: Path, count: int, seed: int) -> list[Row]:
             kept.append((index, row))
         elif (slot := rng.randrange(index + 1)) < count:
             kept[slot] = (index, row)
-    return [row for _, row in sorted(kept, key=lambda entry: entry[0])]
+    kept.sort(key=lambda entry: entry[0])
+    return Sample([_with_system(row, system) for _, row in kept], index + 1)
 
 
-def _parse(line: bytes, place: str, folder: Path) -> Row:
-    try:
-        fields = json.loads(line)
-    except ValueError as error:
-        raise refusal(f"not valid JSON: {getattr(error, 'msg', error)}", place, _SHAPES) from None
+def _with_system(row: Row, system: str | None) -> Row:
+    if not system or not row.messages or row.messages[0]["role"] == "system":
+        return row
+    opening = {"role": "system", "content": [{"type": "text", "text": system}]}
+    return replace(row, messages=(opening, *row.messages))
+
+
+def _parse(record: Any, place: str, folder: Path) -> Row:
+    fields = plain_fields(record) if isinstance(record, dict) else {"text": record}
+    if messages := chat_of(fields, place):
+        return _chat(messages, fields, place, folder)
     match fields:
-        case {"messages": [_, *_] as messages}:
-            return _chat(messages, fields, place, folder)
         case {"input_ids": [_, *_] as ids} if all(type(i) is int and i >= 0 for i in ids):
-            return Row(place, input_ids=tuple(ids))
+            mask = fields.get("attention_mask")
+            unpadded = itertools.compress(ids, mask) if isinstance(mask, list) else ids
+            return Row(place, input_ids=tuple(unpadded))
         case {"text": str(text)} if text.strip():
             return Row(place, text=text)
-    raise refusal("the row holds no chat, text or token ids", place, _SHAPES)
+    keys = f": it has {listed(fields, most=8)}" if fields else ""
+    raise refusal(f"the row holds no chat, text or token ids{keys}", place, _SHAPES)
 
 
 def _chat(messages: list[Any], fields: Mapping[str, Any], place: str, folder: Path) -> Row:
     """Images are named in the parts, or listed in `images` and placed by parts or <image> tags."""
-    listed = fields.get("images") or []
-    waiting = list(listed) if isinstance(listed, list) else [listed]
+    named = fields.get("images") or fields.get("image") or []
+    waiting = [_image_path(image) for image in (named if isinstance(named, list) else [named])]
     chat, images = [], []
     for number, message in enumerate(messages, 1):
-        if not (parts := _parts(message, has_tags=bool(listed))) and not _is_tool_call(message):
+        if not (parts := _parts(message, has_tags=bool(named))) and not _is_tool_call(message):
             remedy = 'Write each as {"role": "user", "content": "..."}.'
             raise refusal(f"message {number} lacks a role or content", place, remedy)
         for part in parts:
@@ -88,8 +117,12 @@ def _chat(messages: list[Any], fields: Mapping[str, Any], place: str, folder: Pa
     if waiting or not all(isinstance(image, str) for image in images):
         remedy = "Give one path for each <image> tag or image part."
         raise refusal("the images do not match their places in the chat", place, remedy)
-    paths = tuple(folder / str(image).removeprefix("file://") for image in images)
-    return Row(place, messages=tuple(chat), tools=fields.get("tools"), images=paths)
+    paths = tuple(folder / str(i).removeprefix("file://").replace("\\", "/") for i in images)
+    return Row(place, messages=tuple(chat), tools=tools_of(fields), images=paths)
+
+
+def _image_path(image: object) -> object:
+    return image.get("path") if isinstance(image, dict) else image
 
 
 def _is_tool_call(message: object) -> bool:
@@ -113,14 +146,11 @@ def _parts(message: object, has_tags: bool) -> list[dict[str, Any]]:
 
 
 def _part(part: object) -> dict[str, Any] | None:
-    match part:
+    match plain_fields(part) if isinstance(part, dict) else part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": path} | path}:
             return {"type": "image", "path": path}
-        case {"type": "image", **named}:
-            return {
-                "type": "image",
-                "path": named.get("image") or named.get("path") or named.get("url"),
-            }
+        case {"type": "image", **own}:
+            return {"type": "image", "path": own.get("image") or own.get("path") or own.get("url")}
     return None

@@ -72,6 +72,7 @@ def compare(
             sums["effect"] += effect
     mean = {name: total / sums["tokens"] for name, total in sums.items()}
     found = {
+        "tokens_scored": int(sums["tokens"]),
         "kl": mean["kl"],
         "top1": mean["agreed"],
         "perplexity": _exp(mean["loss"]),

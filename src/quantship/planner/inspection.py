@@ -16,14 +16,14 @@ from quantship.checkpoint.folder import CONFIG, Folder, has_weights, local_folde
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PER_CHANNEL, Scheme
 from quantship.checkpoint.sketch import sketch
-from quantship.errors import Problem, RefusedError, refusal
+from quantship.errors import Problem, RefusedError, refusal, with_retries
 from quantship.files import read_json
-from quantship.planner.origin import with_hub_retries
 from quantship.quantization.layout import quantized_layout
 from quantship.sharding.advice import Verdict, verdict
 from quantship.sharding.rules import Judge
 from quantship.sharding.versions import GROUP_SIZES, REMOVED, Rules
-from quantship.steps.values import Target, is_hub_name
+from quantship.steps.places import is_hub_name
+from quantship.steps.values import Target
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _folder(name: str) -> Folder:
         raise refusal("this is no model folder", path, remedy)
     from quantship.checkpoint import hub
 
-    return with_hub_retries(lambda: hub.remote_folder(hub.resolve(name)))
+    return with_retries(lambda: hub.remote_folder(hub.resolve(name)))
 
 
 def _from_config(folder: Folder) -> ModelInfo:

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.folder import local_folder, used_files
-from quantship.errors import RefusedError, TransientError, refusal
+from quantship.errors import RefusedError, refusal, with_retries
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec
 from quantship.store.digests import digest_of
 
 if TYPE_CHECKING:
     from quantship.checkpoint.hub import HubModel
-
-HUB_PAUSES = (1, 3)
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,13 +74,4 @@ def _from_hub(name: str) -> Origin:
         downloaded = all((folder.path / name).exists() for name in used_files(folder))
         return Origin(str(model), folder.path, info, {}, model, downloaded)
 
-    return with_hub_retries(attempt)
-
-
-def with_hub_retries(attempt: Callable[[], T]) -> T:
-    for pause in HUB_PAUSES:
-        try:
-            return attempt()
-        except TransientError:
-            time.sleep(pause)
-    return attempt()
+    return with_retries(attempt)

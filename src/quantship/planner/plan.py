@@ -1,16 +1,20 @@
 """Carry a description of the model through every step's `check`."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import importlib.util
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.errors import Problem, RefusedError, refuse_any
+from quantship.machine import assuming_gpus
 from quantship.planner.ends import judge_ends
 from quantship.planner.origin import Origin, find_origin
+from quantship.remote.git import GitSource
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec, StepSpec, ancestry, load_spec
 from quantship.steps.contract import Forecast
+from quantship.steps.places import Surroundings
 from quantship.store.entries import Store
 from quantship.text import suggestion
 
@@ -44,6 +48,11 @@ class Plan:
     store: Store
     overrides: tuple[str, ...]
     serving_warnings: tuple[str, ...]
+    git: GitSource | None
+
+    @property
+    def has_branches(self) -> bool:
+        return any(len(step.ancestors) < n for n, step in enumerate(self.steps.values()))
 
     @property
     def warnings(self) -> list[str]:
@@ -53,15 +62,45 @@ class Plan:
 
 
 def make_plan(
-    path: Path, store: Path, overrides: Sequence[str] = (), force: Collection[str] = ()
+    path: Path,
+    root: Path,
+    overrides: Sequence[str] = (),
+    force: Collection[str] = (),
+    git: GitSource | None = None,
+    direct: bool = False,
 ) -> Plan:
-    spec = load_spec(path, overrides)
+    """`root` is the store's. A `direct` run stays on this machine, whatever its `runner`."""
+    (store := Store(root)).check()
+    spec = load_spec(path, overrides, Surroundings(mirrors=store.mirrors))
+    spec = replace(spec, runner=None) if direct else spec
     ids = [step.id for step in spec.steps]
     unknown = [name for name in force if name not in ids]
     refuse_any(Problem(f"`{n}` is not a step", "--force", suggestion(n, ids)) for n in unknown)
-    Store(store).check()
     origin = find_origin(spec)
+    with assuming_gpus(spec.runner.gpus if spec.runner else None):
+        steps, warnings = _forecast(spec, origin, force)
+    plan = Plan(spec, origin, steps, store, tuple(overrides), tuple(warnings), git)
+    refuse_any(_misplaced(plan))
+    return plan
 
+
+def _misplaced(plan: Plan) -> Iterator[Problem]:
+    if plan.spec.runner and not importlib.util.find_spec("prefect_ray"):
+        yield Problem(
+            "`runner` needs prefect-ray", str(plan.spec.path), "Install `quantship[ray]`."
+        )
+    for step in plan.steps.values():
+        if plan.spec.runner and step.forecast.gpus.pinned is not None:
+            yield Problem("Ray chooses each step's GPU", step.spec.place, "Write `device: cuda`.")
+        to = getattr(step.spec.options, "to", None)
+        if plan.git and isinstance(to, Path) and to.is_relative_to(plan.store.root):
+            cause = "`to` would be inside a temporary checkout"
+            yield Problem(cause, step.spec.place, "Give an absolute folder or a URL.")
+
+
+def _forecast(
+    spec: Spec, origin: Origin, force: Collection[str]
+) -> tuple[dict[str, PlannedStep], list[str]]:
     models: dict[str, ModelInfo] = {MODEL: origin.info}
     makers: dict[str, tuple[str, ...]] = {MODEL: ()}
     before = ancestry(spec.steps)
@@ -83,8 +122,8 @@ def make_plan(
                 models[step.id] = models[source]
             continue
         models[step.id] = forecast.model
-        ancestors = tuple(name for name in ids if name in before[step.id])
+        ancestors = tuple(other.id for other in spec.steps if other.id in before[step.id])
         steps[step.id] = PlannedStep(step, forecast, ancestors, makers[source], step.id in force)
     unservable, warnings = judge_ends(spec, models, makers)
     refuse_any([*problems, *unservable])
-    return Plan(spec, origin, steps, Store(store), tuple(overrides), tuple(warnings))
+    return steps, warnings

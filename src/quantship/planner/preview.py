@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+from quantship.errors import refuse_any
 from quantship.keys import changes, checkpoint_digest, key_ingredients
+from quantship.planner.disk import disk_problems
 from quantship.planner.plan import Plan, PlannedStep
+from quantship.progress import Progress
 from quantship.spec.graph import MODEL
+from quantship.steps.contract import Outcome
 from quantship.store.digests import digest_of
-from quantship.store.entries import Entry
+from quantship.store.entries import Entry, Store
 
 _UNHASHED = "a large input is new or was touched, and the run will hash it"
 
@@ -42,15 +47,19 @@ class Preview:
 
 
 def preview(plan: Plan) -> Preview:
-    """Hashes no large file, and writes nothing."""
+    """Hashes no large file, and writes nothing. Refuses a run that will not fit on disk."""
     digests = {MODEL: plan.origin.digest(plan.store.digests.known)}
     keys: dict[str, str | None] = {}
     steps = {}
+    writes: list[tuple[Path, int]] = []
     for step in plan.steps.values():
         node, forecast = step.spec.node, step.forecast
-        keys[step.id], made, reason = _look_up(plan, step, digests[node.source], keys)
+        keys[step.id], made, reason = _forecast_reuse(plan, step, digests[node.source], keys)
         digests[step.id] = made if step.spec.step.kind == "transform" else digests[node.source]
-        needs = (forecast.memory, forecast.disk) if reason else (0, 0)
+        written = {plan.store.root: forecast.disk, **forecast.disk_elsewhere} if reason else {}
+        # Every step has its own room in the store, but two may share one install of vLLM.
+        writes += [new for new in written.items() if new[0] == plan.store.root or new not in writes]
+        needs = (forecast.memory if reason else 0, sum(written.values()))
         steps[step.id] = StepPreview(
             step.spec.step.name,
             node.source,
@@ -61,14 +70,28 @@ def preview(plan: Plan) -> Preview:
             *needs,
         )
     memory = max(step.memory_bytes for step in steps.values())
-    disk = sum(step.disk_bytes for step in steps.values())
     if memory and not plan.origin.downloaded:
-        disk += plan.origin.info.size
+        writes.append((plan.origin.path, plan.origin.info.size))
+    refuse_any(disk_problems(writes))
+    disk = sum(size for _, size in writes)
     store = str(plan.store.root)
     return Preview(plan.spec.name, plan.origin.name, store, steps, plan.warnings, memory, disk)
 
 
-def _look_up(
+def look_up(
+    store: Store, step: PlannedStep, key: str, checkpoint: str, progress: Progress | None
+) -> Entry | Outcome | str | None:
+    """A result that can be reused, or the name of its damaged file."""
+    kind, options = step.spec.step, step.forecast.options
+    if kind.recall:
+        return kind.recall(options, key, checkpoint, store.digests, progress)
+    found = store.find(key, progress)
+    if isinstance(found, Entry) and kind.is_current:
+        return found if kind.is_current(options, found.metrics, checkpoint) else None
+    return found
+
+
+def _forecast_reuse(
     plan: Plan, step: PlannedStep, checkpoint: str | None, keys: Mapping[str, str | None]
 ) -> tuple[str | None, str | None, str]:
     """The step's key and its output's digest, where known, and why it has to run, if it does."""
@@ -84,15 +107,12 @@ def _look_up(
     key = digest_of(ingredients)
     if step.forced:
         return key, None, "forced"
-    found = (
-        kind.recall(step.forecast.options, key, store.digests, None)
-        if kind.recall
-        else store.find(key)
-    )
+    found = look_up(store, step, key, checkpoint, None)
     if isinstance(found, str):
         return key, None, f"its stored {found} is damaged"
     if found:
         return key, checkpoint_digest(found.files) if isinstance(found, Entry) else None, ""
     if not last:
         return key, None, "not run before"
-    return key, None, "; ".join(changes(last, ingredients)) or "its result is gone"
+    stale = "another version is published" if store.folder(key).exists() else "its result is gone"
+    return key, None, "; ".join(changes(last, ingredients)) or stale

@@ -1,24 +1,43 @@
 """The record of a run: run.json for programs, and one self-contained page for people."""
 
+from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from quantship.files import write_json
+from quantship.credentials import redact
+from quantship.files import write_bytes, write_json
+from quantship.machine import package_versions
 from quantship.planner.plan import Plan
+from quantship.report import figures
 from quantship.results import RunResult
-from quantship.text import duration_text
-
-FORMAT = 1
-REPORT = "report.html"
+from quantship.store.history import FORMAT, RunFolder
+from quantship.text import duration_text, size_text, value_text
 
 
-def write_report(plan: Plan, result: RunResult) -> None:
+@cache
+def _page() -> Any:
     import jinja2  # not needed for `plan`
 
-    record = {"spec": plan.spec.path, "model": plan.origin.name, "seconds": result.seconds}
-    write_json(
-        result.report.with_name("run.json"), {"format": FORMAT, **record, **result.to_json()}
-    )
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["duration"] = duration_text
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    result.report.write_text(template.render(plan=plan, result=result), encoding="utf-8")
+    environment.filters |= {"duration": duration_text, "size": size_text, "value": value_text}
+    environment.globals |= {"figures": figures, "versions": package_versions()}
+    return environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+
+
+def write_report(
+    plan: Plan, result: RunResult, folder: RunFolder, started: float, is_over: bool
+) -> None:
+    record = {
+        "format": FORMAT,
+        **result.to_json(),
+        "status": result.status if is_over else "running",
+        "started": datetime.fromtimestamp(started, UTC).isoformat(timespec="milliseconds"),
+        "seconds": round(result.seconds, 3),
+        "spec": plan.spec.path,
+        "model": plan.origin.name,
+        "git": plan.git and vars(plan.git),
+    }
+    write_json(folder.record, record)
+    page = _page().render(plan=plan, result=result, record=record, started=started)
+    write_bytes(folder.report, redact(page).encode(errors="backslashreplace"))

@@ -1,5 +1,6 @@
 """One step: make its key, then reuse its result or make it."""
 
+import os
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,11 +11,14 @@ from quantship.errors import FailedError, Problem
 from quantship.keys import Ingredients, checkpoint_digest, key_ingredients
 from quantship.machine import package_versions
 from quantship.planner.plan import Plan, PlannedStep
+from quantship.planner.preview import look_up
 from quantship.progress import Progress
+from quantship.runner.resources import reserved
 from quantship.spec.graph import MODEL
 from quantship.steps.contract import Ancestor, Job, Outcome, Source
 from quantship.store.digests import digest_of
 from quantship.store.entries import CHECKPOINT, LOG, Entry
+from quantship.store.history import RunFolder
 from quantship.supervisor import supervise
 
 
@@ -31,7 +35,7 @@ class Passed:
 
 
 def execute(
-    plan: Plan, step: PlannedStep, passed: Mapping[str, Passed], log: Path, progress: Progress
+    plan: Plan, step: PlannedStep, passed: Mapping[str, Passed], run: RunFolder, progress: Progress
 ) -> Passed:
     store, kind, source = plan.store, step.spec.step, step.spec.node.source
     read: dict[Path, str] = {}
@@ -52,6 +56,7 @@ def execute(
     ingredients = key_ingredients(kind, step.forecast, given.digest, inputs, cited)
     key = digest_of(ingredients)
 
+    run.hold(store.folder(key))
     with store.claim(key, lambda: progress("waiting for another run of the same step")):
         found = None if step.forced else _find(plan, step, key, ingredients, progress)
         if isinstance(found, Entry):
@@ -71,8 +76,9 @@ def execute(
                     scratch=staged / "scratch",
                     journal=journal,
                     digests=store.digests,
+                    git=plan.git and vars(plan.git),
                 )
-                entry = _make(plan, step, job, ingredients, read, log, progress)
+                entry = _make(plan, step, job, ingredients, read, run.log(step.id), progress)
             if found:
                 repaired = f"Its stored {found} was damaged, so the step was run again."
                 entry = replace(entry, notes=[*entry.notes, repaired])
@@ -87,10 +93,8 @@ def execute(
 def _find(
     plan: Plan, step: PlannedStep, key: str, ingredients: Ingredients, progress: Progress
 ) -> Entry | str | None:
-    if not (recall := step.spec.step.recall):
-        return plan.store.find(key, progress)
-    outcome = recall(step.forecast.options, key, plan.store.digests, progress)
-    return _entry(key, ingredients, outcome) if outcome else None
+    found = look_up(plan.store, step, key, ingredients["checkpoint"], progress)
+    return _entry(key, ingredients, found) if isinstance(found, Outcome) else found
 
 
 def _make(
@@ -104,7 +108,11 @@ def _make(
 ) -> Entry:
     kind, store = step.spec.step, plan.store
     job.scratch.mkdir()
-    outcome = supervise(kind.name, step.forecast.options, job, log, step.spec.timeout, progress)
+    forecast, timeout = step.forecast, step.spec.timeout
+    with reserved(forecast.memory, forecast.gpus, progress) as variables:
+        if plan.has_branches and "OMP_WAIT_POLICY" not in os.environ:
+            variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the others
+        outcome = supervise(kind.name, forecast.options, job, variables, log, timeout, progress)
     for path, digest in read.items():
         if store.digests.of(path, progress) != digest:
             remedy = "Nothing was kept. Run again once the file is no longer being written."

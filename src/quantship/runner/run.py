@@ -1,26 +1,18 @@
-"""A run in progress: attempts, back-off, results, and the report that it always leaves."""
+"""A run in progress: its steps' results, and the report that it always leaves."""
 
-import secrets
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from quantship.errors import Problem, QuantshipError, RefusedError, TransientError, expected
+from quantship.errors import Problem, QuantshipError, TransientError, expected
 from quantship.planner.plan import Plan
-from quantship.report import REPORT, write_report
-from quantship.results import Finished, Listener, Retrying, RunResult, StepResult, Working
-from quantship.runner.execution import Passed, execute
-from quantship.store.entries import LOG
-
-FIRST_PAUSE, LONGEST_PAUSE = 2.0, 300.0
-
-
-class StoppedError(QuantshipError):
-    """The run was interrupted or cancelled."""
+from quantship.report import write_report
+from quantship.results import Event, Listener, RunResult, StepResult, Working
+from quantship.runner.attempt import attempt, failure, stopped
+from quantship.runner.execution import Passed
+from quantship.store.history import new_run
 
 
 class Run:
@@ -28,102 +20,72 @@ class Run:
         self.plan, self.listener = plan, listener
         self.stop = threading.Event()  # set from any thread, it ends the steps under way
         self.results = {id: StepResult("skipped") for id in plan.steps}
-        self._passed: dict[str, Passed] = {}
-        self._attempts: Counter[str] = Counter()
-        self._started = time.monotonic()
+        self._started, self._reporting = time.time(), threading.Lock()
+        self._problems: tuple[Problem, ...] = ()
         plan.store.prepare()
-        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        self.folder = plan.store.root / "runs" / f"{stamp}-{plan.spec.name}-{secrets.token_hex(3)}"
-        (self.folder / "logs").mkdir(parents=True)
+        self.folder = new_run(plan.store, plan.spec.name)
 
-    def is_ready(self, id: str) -> bool:
-        return all(name in self._passed for name in self.plan.steps[id].ancestors)
+    def attempt(self, id: str, passed: Mapping[str, Passed], watcher: Listener) -> Passed:
+        def hear(event: Event) -> None:
+            self.hear(event)
+            watcher(event)
 
-    def attempt(self, id: str) -> StepResult:
-        """Try a step once. After a TransientError, the caller may try again."""
-        step, log = self.plan.steps[id], self.folder / "logs" / f"{id}.log"
+        before = self.results[id]
+        return attempt(self.plan, self.folder, id, passed, before, hear, self.stop.is_set)
 
-        def progress(activity: str, done: int = 0, total: int = 0, /) -> None:
-            if self.stop.is_set():
-                raise StoppedError(Problem("the run was interrupted"))
-            self.listener(Working(id, activity, done, total))
-
-        # We wait here and not in Prefect's retry delay, which nothing can interrupt.
-        if self._attempts[id]:
-            self.stop.wait(self._pause(id))
-        progress("checking the store")
-        self._attempts[id] += 1
-        started = time.monotonic()
-
-        def record(result: StepResult) -> StepResult:
-            seconds = round(self.results[id].seconds + time.monotonic() - started, 3)
-            result = replace(result, attempts=self._attempts[id], seconds=seconds)
-            self.results[id] = replace(result, log=log) if log.exists() else result
-            return self.results[id]
-
-        try:
-            self._passed[id] = execute(self.plan, step, self._passed, log, progress)
-        except KeyboardInterrupt:
-            record(_failed(StoppedError(Problem("the run was interrupted"))))
-            raise
-        except Exception as raised:
-            if not (error := expected(raised)):
-                raise
-            result = record(_failed(error))
-            if isinstance(error, TransientError) and self._attempts[id] <= step.spec.retries:
-                self.listener(Retrying(id, result.summary, self._pause(id)))
-            else:
-                self.listener(Finished(id, result))
-            raise error from None
-        result = record(self._success(id))
-        self.listener(Finished(id, result))
-        return result
+    def hear(self, event: Event) -> None:
+        if not isinstance(event, Working):
+            self.results[event.step] = event.result
+            self._report(is_over=False)  # so that even `kill -9` leaves one
+        self.listener(event)
 
     def carry_out(self, drive: Callable[["Run"], None]) -> RunResult:
         """Let `drive` attempt the steps. The report is written however that ends."""
-        try:
-            drive(self)
-        finally:
-            seconds = time.monotonic() - self._started
+        with self.folder.active():
+            self.folder.hold(self.plan.origin.path)
+            self._report(is_over=False)
+            try:
+                drive(self)
+            except Exception as raised:
+                if (error := expected(raised)) and not self._has_failures:
+                    self._problems = error.problems
+                raise
+            finally:
+                for id, result in self.results.items():
+                    if result.status == "running":
+                        self.fail(id, stopped())
+                ended = self._report(is_over=True)
+        return ended
+
+    def fail(self, id: str, error: QuantshipError) -> None:
+        """For a step that could not say so itself."""
+        kept = {
+            name: getattr(self.results[id], name) for name in ("attempts", "started", "seconds")
+        }
+        self.results[id] = replace(failure(error), **kept)
+
+    @property
+    def _has_failures(self) -> bool:
+        return any(result.status == "failed" for result in self.results.values())
+
+    def _report(self, is_over: bool) -> RunResult:
+        with self._reporting:
+            seconds, name = time.time() - self._started, self.plan.spec.name
             result = RunResult(
-                self.plan.spec.name, self.folder / REPORT, dict(self.results), seconds
+                name, self.folder.report, dict(self.results), seconds, self._problems
             )
-            write_report(self.plan, result)
+            with suppress(OSError):  # on a full disk, the step's own error matters more
+                write_report(self.plan, result, self.folder, self._started, is_over)
         return result
-
-    def _pause(self, id: str) -> float:
-        return min(LONGEST_PAUSE, FIRST_PAUSE * 2.0 ** (self._attempts[id] - 1))
-
-    def _success(self, id: str) -> StepResult:
-        passed = self._passed[id]
-        entry, published = passed.entry, self.plan.steps[id].spec.step.kind == "publish"
-        kept_log = self.plan.store.folder(entry.key) / LOG
-        return StepResult(
-            status="cached" if passed.cached else "done",
-            summary=entry.summary,
-            checkpoint=Path(entry.metrics["folder"]) if published else passed.yielded.path,
-            metrics=entry.metrics,
-            notes=entry.notes,
-            log=kept_log if kept_log.exists() else None,
-        )
-
-
-def _failed(error: QuantshipError) -> StepResult:
-    return StepResult(
-        status="failed",
-        summary=error.problems[0].message,
-        metrics=getattr(error, "metrics", {}),
-        problems=error.problems,
-        refused=isinstance(error, RefusedError),
-    )
 
 
 def drive_directly(run: Run) -> None:
     """Each step in order, with the retries that Prefect would give it."""
+    passed: dict[str, Passed] = {}
     for id, step in run.plan.steps.items():
-        if run.is_ready(id):
+        if passed.keys() >= set(step.ancestors):
             with suppress(QuantshipError):  # recorded in the run; other branches go on
                 for _ in range(step.spec.retries + 1):
                     with suppress(TransientError):
-                        run.attempt(id)
+                        passed[id] = run.attempt(id, passed, lambda event: None)
                         break

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-import psutil
-
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.checkpoint.families import expert_count
+from quantship.machine import total_memory
 from quantship.sharding.rules import Judge
 
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
@@ -28,7 +27,7 @@ def size_to_serve(judge: Judge, targets: Sequence[int], gpus: int) -> int:
     def allowed(ranks: int) -> bool:
         if gpus:
             return ranks <= gpus
-        return cpu_memory(judge.model, ranks) <= 0.75 * psutil.virtual_memory().total
+        return cpu_memory(judge.model, ranks) <= 0.75 * total_memory()
 
     smaller = [n for n in range(2, min(targets)) if allowed(n) and not judge.problems(n)]
     return max([*filter(allowed, targets), *smaller], default=1)

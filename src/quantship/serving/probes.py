@@ -41,6 +41,11 @@ class Question:
     text: str
     expect: str | None = None
     image: Path | None = None
+    system: str | None = None
+
+    def chat(self, content: object) -> tuple[dict[str, object], ...]:
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        return (*map(dict, opening), {"role": "user", "content": content})
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def make_probes(
     def probe(name: str, question: Question, max_tokens: int) -> Probe:
         images = (question.image,) if question.image else ()
         parts = [*({"type": "image"} for _ in images), {"type": "text", "text": question.text}]
-        row = Row(name, messages=({"role": "user", "content": parts},), images=images)
+        row = Row(name, messages=question.chat(parts), images=images)
         row = row if encoder.tokenizer.chat_template else Row(name, text=question.text)
         encoded = encoder.encode(row, prompt=True)
         return Probe(name, question, encoded, min(max_tokens, context - len(encoded.ids)))
@@ -93,7 +98,7 @@ def ask(server: Server, probe: Probe, chat: bool) -> Reply:
     }
     if chat:
         body |= {"logprobs": True}
-        messages = [{"role": "user", "content": _content(probe.question)}]
+        messages = probe.question.chat(_content(probe.question))
         answer = server.post("/v1/chat/completions", {**body, "messages": messages})
         choice = answer["choices"][0]
         text, prompt = choice["message"]["content"] or "", answer["prompt_logprobs"]

@@ -12,8 +12,9 @@ from typing import Any
 
 import yaml
 
+from quantship.credentials import is_secret_name, redact, secret_values
 from quantship.errors import Problem, refusal
-from quantship.files import read_bytes
+from quantship.files import read_bytes, unicode_encoding
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -21,8 +22,9 @@ MAX_VALUES = 100_000  # with aliases expanded
 
 Location = tuple[str | int, ...]
 
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_KEY)$", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$(\$)(?=\{)|\$\{(\w+)(?::-([^}]{0,4096}))?\}")
+_READ_WHEN_DEPLOYED = (("name",), ("schedule",), ("trigger",))
+_INHERITED = "Steps inherit the environment. For Docker, write `-e NAME` with no value."
 
 
 @dataclass
@@ -33,6 +35,9 @@ class Document:
     problems: list[Problem] = field(default_factory=list)
     unresolved: set[Location] = field(default_factory=set)  # already reported; judge no further
     values: int = 0
+    characters: int = 0
+    reads_environment: bool = True  # false if it will run with another machine's
+    secrets: list[str] = field(default_factory=secret_values)
 
     def place(self, location: Location) -> str:
         """Of the value, or of the nearest one around it."""
@@ -45,32 +50,44 @@ class Document:
             self.problems.append(Problem(cause, self.place(location), remedy))
 
 
-def read_document(path: Path) -> Document:
-    if path.is_file() and path.stat().st_size > MAX_BYTES:
+def read_document(path: Path, reads_environment: bool = True) -> Document:
+    content = read_bytes(path, limit=MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
         raise refusal("this is over 1 MiB, too large for a spec", path, "Check the path.")
-    document = Document(str(path))
-    document.data = parse(read_bytes(path), document, ())
+    try:
+        text = content.decode(unicode_encoding(content[:4]))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise refusal("not Unicode text", f"{path}:{line}", "Save it as UTF-8.") from None
+    document = Document(str(path), reads_environment=reads_environment)
+    document.data = parse(text.rstrip("\x1a"), document, ())
     return document
 
 
-def parse(text: bytes | str, document: Document, location: Location, place: str = "") -> Any:
+def parse(text: str, document: Document, location: Location, place: str = "") -> Any:
     """Parse a value that belongs at `location`. `place` stands in for line numbers."""
     try:
         node = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = f"not valid YAML: {error.problem}"
-        remedy = "Indent with spaces. Quote a value that holds `: `, or `${...}` inside brackets."
+        remedy = (
+            "Indent with spaces. Quote a value that holds `: ` or starts with `*`, "
+            "and `${...}` inside brackets."
+        )
         raise refusal(cause, place or f"{document.label}:{line}", remedy) from None
-    except yaml.YAMLError:
-        raise refusal("not Unicode text", place or document.label, "Save it as UTF-8.") from None
+    except (yaml.YAMLError, ValueError, OverflowError):
+        cause = "it holds a control character, or is not Unicode text"
+        raise refusal(cause, place or document.label, "Save it as plain UTF-8.") from None
     except RecursionError:
         raise _too_deep(place or document.label) from None
     return None if node is None else _Converter(document, place).convert(node, location)
 
 
 def _too_deep(place: str) -> Exception:
-    cause = f"the spec nests over {MAX_DEPTH} deep, or expands to over {MAX_VALUES:,} values"
+    cause = (
+        f"the spec nests over {MAX_DEPTH} deep, or expands to over {MAX_VALUES:,} values or 16 MiB"
+    )
     return refusal(cause, place, "Look for an alias that contains itself or many others.")
 
 
@@ -92,7 +109,12 @@ class _Converter:
             return mapping
         if node.tag.endswith(":null"):
             return None
-        return _VARIABLE.sub(lambda match: self._variable(match, location), node.value)
+        text = _VARIABLE.sub(lambda match: self._variable(match, location), node.value)
+        if redact(text, self.document.secrets) != text:
+            cause = "this holds a token or a password, and a spec's values end up in reports"
+            self.document.complain(location, cause, _INHERITED)
+            self.document.unresolved.add(location)
+        return text
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """A mapping's keys and values, with those that `<<` merges in."""
@@ -119,10 +141,15 @@ class _Converter:
         return merged | own
 
     def _variable(self, match: re.Match[str], location: Location) -> str:
-        name, default = match.groups()
-        if _SECRET.search(name):
+        escaped, name, default = match.groups()
+        if escaped:
+            return escaped
+        if is_secret_name(name):
             cause = f"${{{name}}} looks like a secret, and a spec's values end up in reports"
-            remedy = "Steps inherit the environment. For Docker, write `-e NAME` with no value."
+            remedy = _INHERITED
+        elif not self.document.reads_environment and location[:1] not in _READ_WHEN_DEPLOYED:
+            self.document.unresolved.add(location)
+            return match[0]
         elif os.environ.get(name) or default is not None:
             return os.environ.get(name) or default
         else:
@@ -134,7 +161,9 @@ class _Converter:
 
     def _count(self, node: yaml.Node, depth: int) -> None:
         self.document.values += 1
-        if depth > MAX_DEPTH or self.document.values > MAX_VALUES:
+        self.document.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        is_vast = self.document.values > MAX_VALUES or self.document.characters > 16 * MAX_BYTES
+        if depth > MAX_DEPTH or is_vast:
             raise _too_deep(self._place(node))
 
     def _place(self, node: yaml.Node) -> str:

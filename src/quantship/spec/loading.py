@@ -7,19 +7,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from quantship.errors import refusal, refuse_any
 from quantship.spec.document import Document, read_document
 from quantship.spec.graph import MODEL, Node, in_running_order
+from quantship.spec.operation import Runner, Schedule, Trigger
 from quantship.spec.overrides import apply_override
 from quantship.spec.validation import keys_of, validate
 from quantship.steps import STEPS
 from quantship.steps.contract import Step
-from quantship.steps.values import Duration, OneOrMore, Options, Target, invalid, model_location
+from quantship.steps.places import Surroundings, model_location
+from quantship.steps.values import Duration, OneOrMore, Options, Target, invalid
 from quantship.text import natural_order, suggestion
 
 MAX_STEPS = 200
+_DEPLOYED = {"name", "schedule", "trigger", "steps"}
+_FOR_ANCHORS = ("x-", ".")  # top-level keys that only hold what aliases refer to
 
 
 def _safe_name(pattern: str, others: str) -> AfterValidator:
@@ -39,16 +43,15 @@ def _known_step(name: str) -> str:
     return name
 
 
-def _model(name: str, info: ValidationInfo) -> str:
-    return str(model_location(name, info))
-
-
 class Header(Options):
     """The spec's top level."""
 
     name: Annotated[str, _safe_name(r"\w[\w.-]*", "`-`, `_` and `.`")] | None = None
-    model: Annotated[str, Field(min_length=1), AfterValidator(_model)] | None = None
+    model: Annotated[str, Field(min_length=1), AfterValidator(model_location)] | None = None
     target: Annotated[Target, BeforeValidator(lambda value: value or {})] = Target()
+    schedule: Schedule | None = None
+    trigger: Trigger | None = None
+    runner: Runner | None = None
     steps: Annotated[list[Any], Field(min_length=1, max_length=MAX_STEPS)]
 
 
@@ -86,10 +89,23 @@ class Spec:
     target: Target
     names_target: bool
     steps: tuple[StepSpec, ...]  # in running order
+    schedule: Schedule | None
+    trigger: Trigger | None
+    runner: Runner | None
 
 
-def load_spec(path: Path, overrides: Sequence[str] = ()) -> Spec:
-    document = read_document(path)
+def name_from(title: str) -> str:
+    return (
+        re.sub(r"[^\w.-]+", "-", title).strip(".-").encode()[:100].decode(errors="ignore")
+        or "export"
+    )
+
+
+def load_spec(
+    path: Path, overrides: Sequence[str] = (), around: Surroundings | None = None
+) -> Spec:
+    around = around or Surroundings()
+    document = read_document(path, reads_environment=not around.elsewhere)
     if not isinstance(document.data, dict):
         remedy = "A spec is a YAML mapping with `model:` and a list of `steps:`."
         raise refusal("this is not a spec", f"{path}:1", remedy)
@@ -97,25 +113,29 @@ def load_spec(path: Path, overrides: Sequence[str] = ()) -> Spec:
         apply_override(document, assignment, keys_of(Header))
 
     path = Path(os.path.abspath(path))  # noqa: PTH100 - a linked spec keeps the link's folder
-    header = validate(Header, document.data, document, (), path.parent)
-    listed = document.data.get("steps")
-    steps = _steps(listed[:MAX_STEPS] if isinstance(listed, list) else [], document, path.parent)
+    around = replace(around, folder=path.parent)
+    own = {key: value for key, value in document.data.items() if not key.startswith(_FOR_ANCHORS)}
+    header = validate(Header, own, document, (), around)
+    listed = own.get("steps")
+    steps = _steps(listed[:MAX_STEPS] if isinstance(listed, list) else [], document, around)
     refuse_any(sorted(document.problems, key=lambda problem: natural_order(problem.place)))
-    assert header  # or there would have been problems
-    name = header.name or re.sub(r"[^\w.-]+", "-", path.stem).strip(".-") or "export"
-    model_place = document.place(("model",))
+    if not header:  # it has values that only the other machine's environment can give
+        header = Header.model_validate({k: own[k] for k in own.keys() & _DEPLOYED}, context=around)
     return Spec(
         path,
-        name,
+        header.name or name_from(path.stem),
         header.model,
-        model_place,
+        document.place(("model",)),
         header.target,
         "target" in header.model_fields_set,
-        _gate_publishing(steps),
+        tuple(steps) if around.elsewhere else _gate_publishing(steps),
+        header.schedule,
+        header.trigger,
+        header.runner,
     )
 
 
-def _steps(listed: list[Any], document: Document, folder: Path) -> list[StepSpec]:
+def _steps(listed: list[Any], document: Document, around: Surroundings) -> list[StepSpec]:
     nodes: list[Node] = []
     specs: dict[Node, StepSpec] = {}
     wiring_keys = keys_of(Wiring)
@@ -126,9 +146,9 @@ def _steps(listed: list[Any], document: Document, folder: Path) -> list[StepSpec
             continue
         shared = {key: value for key, value in entry.items() if key in wiring_keys}
         own = {key: value for key, value in entry.items() if key not in wiring_keys}
-        wiring = validate(Wiring, shared, document, at, folder)
+        wiring = validate(Wiring, shared, document, at, around)
         step = STEPS.get(str(entry.get("uses")).lower())
-        options = validate(step.options, own, document, at, folder, wiring_keys) if step else None
+        options = validate(step.options, own, document, at, around, wiring_keys) if step else None
         # Built from the raw entry, so that the graph is checked even when an option is wrong.
         needs = entry.get("needs") or []
         node = Node(

@@ -1,10 +1,12 @@
 """`--set KEY=VALUE`: a dotted path into the spec, with steps named by id or position."""
 
+import json
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from quantship.errors import RefusedError, refusal
-from quantship.spec.document import Document, Location, parse
+from quantship.spec.document import Document, Location, parse, read_document
 from quantship.text import suggestion
 
 
@@ -13,6 +15,21 @@ def apply_override(document: Document, assignment: str, top_level: Collection[st
         _apply(document, assignment, top_level)
     except RefusedError as error:
         document.problems += error.problems
+
+
+def adapter_override(spec: Path, adapter: str) -> str:
+    """The assignment that gives the spec's one `merge` step another adapter."""
+    data = read_document(spec).data
+    steps = data.get("steps") if isinstance(data, dict) else None
+    uses = [isinstance(step, dict) and str(step.get("uses")).lower() for step in steps or ()]
+    if uses.count("merge") != 1:
+        cause = f"`adapter` needs one `merge` step, and the spec has {uses.count('merge')}"
+        raise refusal(cause, spec, 'Use `overrides` instead: ["ID.adapter=FOLDER"].')
+    return f"steps.{uses.index('merge')}.adapter={json.dumps(adapter, ensure_ascii=False)}"
+
+
+def _id_of(step: Any) -> str | None:
+    return str(step.get("id") or str(step.get("uses")).lower()) if isinstance(step, dict) else None
 
 
 def _apply(document: Document, assignment: str, top_level: Collection[str]) -> None:
@@ -51,9 +68,7 @@ def _slot(container: Any, name: str, place: str) -> str | int:
     if not isinstance(container, list):
         cause = f"`{name}` would be inside a plain value"
         raise refusal(cause, place, "Set the whole value, as in KEY='{a: 1, b: 2}'.")
-    ids = [
-        item.get("id") or item.get("uses") if isinstance(item, dict) else None for item in container
-    ]
+    ids = [_id_of(item) for item in container]
     if name in ids:
         return ids.index(name)
     if name.isdecimal() and int(name) < len(container):

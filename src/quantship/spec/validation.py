@@ -1,13 +1,13 @@
 """pydantic's errors as problems with a line and a suggestion."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from quantship.spec.document import Document, Location
+from quantship.steps.places import Surroundings
 from quantship.text import suggestion
 
 M = TypeVar("M", bound=BaseModel)
@@ -22,12 +22,12 @@ def validate(
     data: Any,
     document: Document,
     at: Location,
-    folder: Path,
+    around: Surroundings,
     sibling_keys: Iterable[str] = (),
 ) -> M | None:
     """The validated value, or None with every problem added to the document."""
     try:
-        return model.model_validate(data, context={"folder": folder})
+        return model.model_validate(data, context=around)
     except ValidationError as error:
         details = error.errors()
     for detail in details:

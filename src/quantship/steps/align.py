@@ -20,6 +20,8 @@ from quantship.steps.values import Choice, Options, Target
 
 
 class Align(Options):
+    """Make the checkpoint loadable on the target, without changing what it computes."""
+
     group_size: Annotated[Literal["auto", 128, 64, 32, -1], Choice] = "auto"
     strategy: Annotated[Strategy, Choice] = "auto"
 

@@ -13,7 +13,7 @@ from quantship.text import listed
 
 
 class CheckShards(Options):
-    pass
+    """Prove that the files split across the target's tensor-parallel ranks."""
 
 
 def _sizes(target: Target) -> str:

@@ -23,6 +23,12 @@ O = TypeVar("O", bound=Options)  # noqa: E741
 
 
 @dataclass(frozen=True)
+class Gpus:
+    count: int = 0
+    pinned: int | None = None  # its place among the visible ones, for `device: cuda:N`
+
+
+@dataclass(frozen=True)
 class Forecast:
     """What a step will do, as far as can be known without reading a weight."""
 
@@ -33,7 +39,9 @@ class Forecast:
     facts: Mapping[str, Any] = field(default_factory=dict)  # whatever else the result depends on
     warnings: Sequence[str] = ()
     memory: int = 0
-    disk: int = 0
+    disk: int = 0  # in the store
+    disk_elsewhere: Mapping[Path, int] = field(default_factory=dict)
+    gpus: Gpus = Gpus()
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,7 @@ class Job:
     scratch: Path
     journal: Path  # outlives a kill or an interrupt, for a step that can resume
     digests: Digests
+    git: Mapping[str, str] | None = None  # where a deployment read the spec
     progress: Progress = silent
 
 
@@ -101,8 +110,10 @@ class Step(Generic[O]):
     check: Callable[[O, ModelInfo, Target], Forecast]
     run: Callable[[O, Job], Outcome]
     reads_ancestors: bool = False  # then their keys are part of its own
-    # For a result kept outside the store: find it again by its key.
-    recall: Callable[[O, str, Digests, Progress | None], Outcome | None] | None = None
+    # For a result kept outside the store: find it again by its key and its checkpoint's digest.
+    recall: Callable[[O, str, str, Digests, Progress | None], Outcome | None] | None = None
+    # For a result that rests on more than its key: whether, by its metrics, it still holds.
+    is_current: Callable[[O, Mapping[str, Any], str], bool] | None = None
     # The model that the options name, given the spec's folder, for a spec that leaves `model` out.
     find_model: Callable[[O, Path], str] | None = None
     # Settles options before `check`, from those of the steps that its checkpoint goes on to.

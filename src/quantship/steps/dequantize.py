@@ -9,6 +9,8 @@ from quantship.steps.values import Dtype, Options, Target
 
 
 class Dequantize(Options):
+    """Write a quantized checkpoint as plain weights."""
+
     dtype: Dtype = "auto"
 
 

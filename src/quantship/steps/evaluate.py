@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.families import family_of
 from quantship.checkpoint.rewrites import rewritten_weights
+from quantship.data.rows import Sample
 from quantship.errors import FailedError, Problem, refusal
+from quantship.steps import regression
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.merge import Merge, fine_tune_and_base
-from quantship.steps.needs import block_memory, check_device
-from quantship.steps.sampling import Sampling, check_rows, load_rows
+from quantship.steps.needs import block_memory, gpus_for
+from quantship.steps.places import Location
+from quantship.steps.publish import Publish
+from quantship.steps.quantize import Quantize
+from quantship.steps.sampling import Sampling, check_rows, encode_rows, sampled
 from quantship.steps.values import Device, Options, Target
 
 if TYPE_CHECKING:
     from quantship.checkpoint.reader import DenseModel
 
 _TOO_COARSE = "Calibrate on more of the fine-tune's own rows, or use a smaller group or more bits."
+_WORSE = "It predicts these rows worse than the published version does. Check the training run."
 _ERASED = (
     "Rounding undid the fine-tune. Merge with `dtype: float16`, and quantize with `effort: best` "
     "on the fine-tune's own rows."
@@ -35,21 +42,34 @@ class Require(Options):
     min_top1: Annotated[float, Field(ge=0, le=1)] | None = 0.5
     max_perplexity_ratio: PositiveFloat | None = 2.0
     min_retention: float | None = 0.5
+    max_regression: float | None = None
 
 
 class Evaluate(Sampling):
+    """Compare the checkpoint, reloaded from disk, with the fine-tune."""
+
     samples: PositiveInt = 64
     require: Require = Require()
+    previous: Location | None = None
     trust_remote_code: bool = False
     device: Device = "auto"
 
     unkeyed = frozenset({"device", "trust_remote_code"})
 
 
+def foresee(options: Evaluate, model: ModelInfo, followers: Sequence[Options]) -> Evaluate:
+    """The version to beat is, unless one is named, where this one is going to be published."""
+    if options.previous or options.require.max_regression is None:
+        return options
+    places = {follower.to for follower in followers if isinstance(follower, Publish)}
+    if len(places) != 1:
+        cause = f"`max_regression` needs one published version, and {len(places)} `publish` follow"
+        raise refusal(cause, remedy="Name its destination, with `previous`.")
+    return options.model_copy(update={"previous": places.pop()})
+
+
 def check(options: Evaluate, model: ModelInfo, target: Target) -> Forecast:
-    check_device(options.device)
-    family = family_of(model)
-    require = options.require
+    gpus, family, require = gpus_for(options.device), family_of(model), options.require
     if not model.is_merged:
         if "min_retention" in require.model_fields_set and require.min_retention is not None:
             cause = "`min_retention` measures an adapter's effect, and no `merge` comes before this"
@@ -62,7 +82,13 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> Forecast:
         ", ".join(limits) or "no limits",
         inputs=check_rows(options, "data", model, options.trust_remote_code),
         memory=block_memory(model, family, copies=6),
+        disk=model.size if isinstance(options.previous, str) else 0,
+        gpus=gpus,
     )
+
+
+def is_current(options: Evaluate, metrics: Mapping[str, Any], checkpoint: str) -> bool:
+    return not options.previous or regression.still_holds(options.previous, metrics, checkpoint)
 
 
 def _references(job: Job) -> tuple[DenseModel, DenseModel | None]:
@@ -73,6 +99,13 @@ def _references(job: Job) -> tuple[DenseModel, DenseModel | None]:
             stored = maker.given.open(job.progress)
             return fine_tune_and_base(maker.options, stored.info, stored.dense())
     return (makers[0].given if makers else job.given).open(job.progress).dense(), None
+
+
+def _calibrated_on(sample: Sample, job: Job) -> int:
+    makers = (ancestor.options for ancestor in job.ancestors if ancestor.made_this)
+    used = [m.calibration for m in makers if isinstance(m, Quantize) and m.calibration]
+    seen = {row.identity for calibration in used for row in sampled(calibration).rows}
+    return sum(row.identity in seen for row in sample.rows)
 
 
 def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Problem]:
@@ -90,7 +123,7 @@ def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Prob
             and not (value <= limit if side == "max" else value >= limit)
         ):
             relation = "above" if side == "max" else "below"
-            remedy = _ERASED if metric == "retention" else _TOO_COARSE
+            remedy = {"retention": _ERASED, "regression": _WORSE}.get(metric, _TOO_COARSE)
             yield Problem(f"{metric} is {value:.4g}, {relation} `{name}: {limit:g}`", remedy=remedy)
 
 
@@ -101,7 +134,8 @@ def run(options: Evaluate, job: Job) -> Outcome:
     from quantship.streaming.workspace import Workspace, choose_device
 
     checkpoint = job.given.open(job.progress)
-    rows = load_rows(options, checkpoint, options.trust_remote_code)
+    sample = sampled(options)
+    rows = encode_rows(sample, options, checkpoint, options.trust_remote_code)
     if not (scored := [row for row in rows if len(row.ids) > 1]):
         raise refusal("no row has a second token to predict", options.data, "Give longer rows.")
     workspace = Workspace(choose_device(options.device), job.scratch)
@@ -120,14 +154,45 @@ def run(options: Evaluate, job: Job) -> Outcome:
         if "min_retention" in options.require.model_fields_set and options.require.min_retention:
             raise refusal(cause, options.data, "Evaluate on rows like those it was trained on.")
         notes.append(cause)
+    if seen := _calibrated_on(sample, job):
+        notes.append(
+            f"{seen} of its {len(rows)} rows were also calibration rows, so these figures flatter "
+            "it. Evaluate on rows that were held out."
+        )
+    rival: Mapping[str, Any] = {}
+    if options.previous:
+        ours = regression.Score(scores["perplexity"], int(scores["tokens_scored"]))
+        trusted = options.trust_remote_code
+        rival = regression.against_latest(
+            options.previous,
+            ours,
+            partial(encode_rows, sample, options, trusted=trusted),
+            workspace,
+            job,
+        )
+        scores |= {name: rival[name] for name in rival.keys() & {"regression"}}
+        notes += [] if rival["previous"] else ["Nothing is published yet to compare it with."]
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
-    metrics = {**finite, **token_counts(rows), "reference": against}
+    metrics = {**rival, **finite, **token_counts(rows), "reference": against}
+    metrics |= {"rows_in_file": sample.available, "rows_also_calibrated_on": seen}
     if problems := list(_shortfalls(options.require, scores)):
         raise FailedError(*problems, metrics=metrics)
     summary = "KL {kl:.4f}, top-1 {top1:.1%}, perplexity {perplexity:.2f}".format(**scores)
     summary += f" ({against} {scores['reference_perplexity']:.2f})"
     summary += f", retention {scores['retention']:.1%}" if "retention" in scores else ""
+    if "regression" in scores:
+        summary += f", {scores['regression']:+.1%} on {rival['previous']}'s perplexity"
     return Outcome(summary, metrics, notes)
 
 
-STEP = Step("evaluate", 1, "check", Evaluate, check, run, reads_ancestors=True)
+STEP = Step(
+    "evaluate",
+    1,
+    "check",
+    Evaluate,
+    check,
+    run,
+    reads_ancestors=True,
+    is_current=is_current,
+    foresee=foresee,
+)

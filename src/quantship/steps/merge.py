@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from quantship.checkpoint.conventions import find_tables, tower
 from quantship.checkpoint.description import ModelInfo, as_dense
@@ -20,7 +20,8 @@ from quantship.lora.settings import CONFIG
 from quantship.lora.training import OnTheFly, read_record
 from quantship.steps.contract import Forecast, Job, Outcome, Step
 from quantship.steps.needs import tensor_memory
-from quantship.steps.values import Choice, Dtype, InputFolder, OneOrMore, Options, Target, invalid
+from quantship.steps.places import InputFolder
+from quantship.steps.values import Choice, Dtype, OneOrMore, Options, Target, invalid
 from quantship.text import listed
 
 if TYPE_CHECKING:
@@ -39,15 +40,13 @@ class Adapter(Options):
     path: InputFolder
     weight: Annotated[float, AfterValidator(_not_zero)] = 1.0
 
-
-def _path_alone(value: Any) -> Any:
-    return {"path": value} if isinstance(value, str | Path) else value
+    shorthand = "path"
 
 
 class Merge(Options):
-    adapter: Annotated[
-        tuple[Annotated[Adapter, BeforeValidator(_path_alone)], ...], Field(min_length=1), OneOrMore
-    ]
+    """Dequantize the base if need be, and fold LoRA adapters into it."""
+
+    adapter: Annotated[tuple[Adapter, ...], Field(min_length=1), OneOrMore]
     dtype: Dtype = "auto"
     base_quantization: Annotated[Literal["auto", "none", "nf4", "fp4", "int8"], Choice] = "auto"
     double_quantization: bool | None = None

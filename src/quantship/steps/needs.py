@@ -4,6 +4,7 @@ from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.checkpoint.families import Family
 from quantship.errors import refusal
 from quantship.machine import gpu_count
+from quantship.steps.contract import Gpus
 
 INTERPRETER_BYTES = 600 * 2**20  # Python with torch loaded
 
@@ -23,7 +24,10 @@ def block_memory(model: ModelInfo, family: Family, copies: int) -> int:
     )
 
 
-def check_device(device: str) -> None:
-    if device.startswith("cuda") and int(device.partition(":")[2] or 0) >= (count := gpu_count()):
+def gpus_for(device: str) -> Gpus:
+    """What a step with this `device` option has to itself."""
+    count, (kind, _, number) = gpu_count(), device.partition(":")
+    if kind == "cuda" and int(number or 0) >= count:
         cause = f"`device: {device}` is not available: this machine shows {count} GPUs"
         raise refusal(cause, remedy="Use `device: auto`, which takes a GPU when there is one.")
+    return Gpus(int(kind != "cpu" and count > 0), int(number) if number else None)

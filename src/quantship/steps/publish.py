@@ -8,76 +8,125 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.folder import local_folder, used_files
+from quantship.checkpoint.description import ModelInfo, describe
+from quantship.checkpoint.folder import MANIFEST, local_folder, used_files
+from quantship.errors import FailedError, Problem, RefusedError
+from quantship.files import write_json
 from quantship.machine import package_versions
 from quantship.progress import Progress
+from quantship.publishing import open_destination, releases
+from quantship.publishing.card import BASE_CARD, CARD, model_card
+from quantship.publishing.destination import FORMAT, LATEST, Destination
+from quantship.sharding.rules import Judge
 from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.values import Options, OutputFolder, Target
-from quantship.store import releases
+from quantship.steps.places import Location
+from quantship.steps.values import Options, Target
 from quantship.store.digests import Digests, Listing
 
 
 class Publish(Options):
-    to: OutputFolder
-    keep: PositiveInt | None = None
+    """Add a version to a folder, a bucket or the hub, and make it the latest."""
 
-    unkeyed = frozenset({"keep"})
+    to: Location
+    keep: PositiveInt | None = None
+    private: bool = True
+
+    unkeyed = frozenset({"to", "keep", "private"})
 
 
 def check(options: Publish, model: ModelInfo, target: Target) -> Forecast:
-    releases.check_destination(options.to)
+    open_destination(options.to, private=options.private).check()
     facts = target.model_dump(mode="json")
-    return Forecast(model, options, f"to {options.to}", facts=facts, disk=model.size)
+    written = {options.to: model.size} if isinstance(options.to, Path) else {}
+    return Forecast(model, options, f"to {options.to}", facts=facts, disk_elsewhere=written)
 
 
-def _serve_line(folder: Path, name: str, target: Mapping[str, Any]) -> str:
-    size = str(target["tensor_parallel"][0])
-    options = ["--served-model-name", name, "--tensor-parallel-size", size]
-    return shlex.join(["vllm", "serve", str(folder), *options])
+def serve_line(to: Destination, manifest: Mapping[str, Any], as_latest: bool = True) -> str:
+    place = to.serving(manifest["version"], as_latest)
+    return shlex.join(["vllm", "serve", *place, *manifest["serve_flags"]])
 
 
-def _outcome(to: Path, manifest: Mapping[str, Any]) -> Outcome:
+def _outcome(to: Destination, manifest: Mapping[str, Any]) -> Outcome:
     version = manifest["version"]
-    serve = _serve_line(to / releases.LATEST, manifest["name"], manifest["target"])
-    metrics = {"version": version, "folder": str(to / version), "serve": serve}
-    return Outcome(f"{version} is {releases.LATEST}", metrics)
+    metrics = {"version": version, "location": to.location(version)}
+    return Outcome(f"{version} is {LATEST}", metrics | {"serve": serve_line(to, manifest)})
 
 
 def recall(
-    options: Publish, key: str, digests: Digests, progress: Progress | None
+    options: Publish, key: str, checkpoint: str, digests: Digests, progress: Progress | None
 ) -> Outcome | None:
     """The destination is the truth here: if it was deleted or changed, we publish again."""
-    manifest = releases.latest_manifest(options.to)
-    if not manifest or manifest.get("key") != key:
-        return None
-    damaged = digests.damage(options.to / manifest["version"], manifest["files"], progress)
-    return None if damaged else _outcome(options.to, manifest)
+    to = open_destination(options.to, digests, options.private)
+    manifest = releases.manifest_of(to, to.latest())
+    if manifest and manifest["key"] == key:
+        damaged = to.damage(manifest["version"], manifest["files"], progress)
+        return None if damaged else _outcome(to, manifest)
+    for version, digest in releases.withdrawn(to).items():
+        if digest == checkpoint and manifest and manifest["checkpoint"] != checkpoint:
+            note = f"This is {version}, which was rolled back. `--force` publishes it again."
+            kept = _outcome(to, manifest)
+            return Outcome(f"{kept.summary}, as before", kept.metrics, [note])
+    return None
+
+
+def _serve_flags(job: Job, source: Path) -> list[str]:
+    ranks = job.target.tensor_parallel[0]
+    flags = ["--served-model-name", job.name, "--tensor-parallel-size", str(ranks)]
+    try:
+        return flags + Judge(describe(local_folder(source)), job.target.rules).flags(ranks)
+    except RefusedError:  # a layout that we do not know
+        return flags
+
+
+def _require_same_rival(options: Publish, to: Destination, job: Job) -> None:
+    """A gate against the version before says nothing of one that was published since."""
+    if not (latest := releases.manifest_of(to, to.latest())):
+        return
+    for gate in job.ancestors:
+        metrics = gate.record["metrics"]
+        known = (metrics.get("previous_checkpoint"), job.given.digest)
+        if metrics.get("previous_in") == str(options.to) and latest["checkpoint"] not in known:
+            cause = f"{latest['version']} became {LATEST} after `{gate.id}` had run"
+            raise FailedError(Problem(cause, str(options.to), "Run again to compare with it."))
 
 
 def run(options: Publish, job: Job) -> Outcome:
-    target = job.target.model_dump(mode="json")
-
-    def describe(version: Path, listing: Listing) -> dict[str, Any]:
-        return {
-            "name": job.name,
-            "version": version.name,
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "key": job.key,
-            "serve": _serve_line(version, job.name, target),
-            "model": job.model,
-            "target": target,
-            "versions": package_versions(),
-            "steps": {ancestor.id: ancestor.record for ancestor in job.ancestors},
-            "files": listing,
-        }
-
-    source = job.given.fetch(job.progress)
-    files = {name: source / name for name in used_files(local_folder(source))}
-    manifest = releases.publish(
-        options.to, files, describe, options.keep, job.digests, job.progress
+    to, source = (
+        open_destination(options.to, job.digests, options.private),
+        job.given.fetch(job.progress),
     )
-    return _outcome(options.to, manifest)
+    files = {BASE_CARD if n == CARD else n: source / n for n in used_files(local_folder(source))}
+    if (source / BASE_CARD).exists():  # it was published before, and the other card is ours
+        files[BASE_CARD] = source / BASE_CARD
+    listing = {name: job.digests.entry(file, job.progress) for name, file in files.items()}
+    manifest: dict[str, Any] = {
+        "format": FORMAT,
+        "name": job.name,
+        "version": "",
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "key": job.key,
+        "checkpoint": job.given.digest,
+        "serve_flags": _serve_flags(job, source),
+        "model": job.model,
+        "git": job.git,
+        "target": job.target.model_dump(mode="json"),
+        "versions": package_versions(),
+        "steps": {ancestor.id: ancestor.record for ancestor in job.ancestors},
+    }
+
+    def contents(version: str) -> tuple[Mapping[str, Path], Listing]:
+        manifest["version"] = version
+        manifest["serve"] = serve_line(to, manifest, as_latest=False)
+        card, record = job.scratch / CARD, job.scratch / MANIFEST
+        card.write_text(model_card(manifest, files.get(BASE_CARD)), encoding="utf-8")
+        manifest["files"] = listing | {CARD: job.digests.entry(card)}
+        write_json(record, manifest)
+        everything = manifest["files"] | {MANIFEST: job.digests.entry(record)}
+        return files | {CARD: card, MANIFEST: record}, everything
+
+    _require_same_rival(options, to, job)
+    releases.publish(to, contents, options.keep, job.progress)
+    return _outcome(to, manifest)
 
 
 STEP = Step("publish", 1, "publish", Publish, check, run, reads_ancestors=True, recall=recall)

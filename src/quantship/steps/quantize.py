@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import model_validator
 
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.checkpoint.families import family_of
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import Scheme
-from quantship.environments import ENVIRONMENT_BYTES
 from quantship.errors import Problem, refuse_any
 from quantship.machine import gpu_count
 from quantship.quantization.engines import ENGINES
@@ -18,21 +17,21 @@ from quantship.quantization.layout import quantized_layout
 from quantship.sharding.rules import Judge, layer_problems
 from quantship.sharding.versions import GROUP_SIZES
 from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.needs import block_memory, check_device
-from quantship.steps.sampling import Sampling, check_rows, load_rows
+from quantship.steps.needs import block_memory, gpus_for
+from quantship.steps.sampling import Sampling, check_rows, encode_rows, sampled
 from quantship.steps.values import Choice, Device, OneOrMore, Options, Target, invalid
 
 
 class Quantize(Options):
+    """Quantize the language model's linear layers with GPTQ, AWQ or plain rounding."""
+
     method: Annotated[Literal["gptq", "awq", "rtn"] | None, Choice] = None
     effort: Annotated[Literal["fast", "best"], Choice] = "best"
     format: Annotated[Literal["gptq", "awq", "compressed-tensors"] | None, Choice] = None
     bits: Annotated[Literal[4, 8], Choice] = 4
     group_size: Annotated[Literal["auto", 128, 64, 32, -1], Choice] = "auto"
     symmetric: bool | None = None
-    calibration: Annotated[
-        Sampling | None, BeforeValidator(lambda v: {"data": v} if isinstance(v, str) else v)
-    ] = None
+    calibration: Sampling | None = None
     skip: Annotated[tuple[str, ...], OneOrMore] = ()
     engine: Annotated[Literal["quantship", "autoawq", "auto-gptq"], Choice] = "quantship"
     trust_remote_code: bool = False
@@ -118,7 +117,6 @@ def _with_group_size(options: Quantize, model: ModelInfo, target: Target) -> Qua
 
 
 def check(options: Quantize, model: ModelInfo, target: Target) -> Forecast:
-    check_device(options.device)
     family, unused = family_of(model), options.method == "rtn" and options.calibration
     options = _with_defaults(options)
     refuse_any(_conflicts(options, model))
@@ -127,11 +125,22 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> Forecast:
     if options.calibration:
         inputs = check_rows(options.calibration, "calibration", model, options.trust_remote_code)
     memory, disk = block_memory(model, family, copies=10), 2 * quantized.size  # with its journal
+    installs = {}
     if engine := ENGINES.get(options.engine):
         memory += (whole := as_dense(model, model.dtype).size)
-        disk += whole + (0 if engine.environment.is_built else ENVIRONMENT_BYTES)
-    warnings = ["`method: rtn` does not use `calibration`"] if unused else []
-    return Forecast(quantized, options, _describe(options), inputs, {}, warnings, memory, disk)
+        disk += whole
+        installs = engine.environment.disk_needed
+    return Forecast(
+        quantized,
+        options,
+        _describe(options),
+        inputs=inputs,
+        warnings=["`method: rtn` does not use `calibration`"] if unused else [],
+        memory=memory,
+        disk=disk,
+        disk_elsewhere=installs,
+        gpus=gpus_for(options.device),
+    )
 
 
 def _describe(options: Quantize) -> str:
@@ -146,10 +155,11 @@ def run(options: Quantize, job: Job) -> Outcome:
     source = job.given.open(job.progress)
     job.progress("tokenizing")
     sampling, trusted = options.calibration, options.trust_remote_code
+    sample = sampled(sampling) if sampling else None
     done = quantize(
         source.dense(),
         _layout(options, source.info),
-        load_rows(sampling, source, trusted) if sampling else [],
+        encode_rows(sample, sampling, source, trusted) if sample and sampling else [],
         method=ENGINES.get(options.engine) or str(options.method),
         best=options.effort == "best",
         device=options.device,
@@ -161,6 +171,10 @@ def run(options: Quantize, job: Job) -> Outcome:
     shown = {"method", "format", "bits", "group_size", "symmetric", "engine"}
     metrics = options.model_dump(include=shown) | done.metrics
     summary = f"{_describe(options)}, on {metrics['device']}"
+    if sample:
+        metrics["calibration_rows_in_file"] = sample.available
+        kept = f"{len(sample.rows)} of {sample.available:,} rows"
+        summary += f", from {kept} ({metrics['calibration_tokens']:,} tokens)"
     return Outcome(summary, metrics, [*source.notes, *done.notes], done.digests)
 
 

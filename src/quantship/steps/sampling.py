@@ -9,9 +9,10 @@ from pydantic import Field, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.families import family_of
-from quantship.data.rows import first_rows, sample_rows
+from quantship.data.rows import Sample, first_rows, sample_rows
 from quantship.data.templates import check_tokenizable
-from quantship.steps.values import InputFile, Options
+from quantship.steps.places import DataFile
+from quantship.steps.values import Options
 
 if TYPE_CHECKING:
     from quantship.checkpoint.reader import Checkpoint
@@ -19,25 +20,33 @@ if TYPE_CHECKING:
 
 
 class Sampling(Options):
-    data: InputFile
+    subset: str | None = None
+    split: str = "train"
+    data: DataFile
     samples: PositiveInt = 128
     max_length: Annotated[int, Field(ge=2)] = 2048
     seed: int = 0
+    system: str | None = None
+
+    shorthand = "data"
+
+
+def sampled(options: Sampling) -> Sample:
+    return sample_rows(options.data, options.samples, options.seed, options.system)
 
 
 def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -> dict[str, Path]:
     """The files that the rows come from. Finding the images means reading the whole data file."""
-    rows = first_rows(options.data)
-    if family_of(model).towers:
-        rows = sample_rows(options.data, options.samples, options.seed)
+    rows = sampled(options).rows if family_of(model).towers else first_rows(options.data)
     check_tokenizable(rows, model, trusted)
     images = (image for row in rows for image in row.images)
     return {label: options.data} | {f"{label} image {n}": path for n, path in enumerate(images, 1)}
 
 
-def load_rows(options: Sampling, checkpoint: Checkpoint, trusted: bool) -> list[TokenRow]:
+def encode_rows(
+    sample: Sample, options: Sampling, checkpoint: Checkpoint, trusted: bool
+) -> list[TokenRow]:
     from quantship.data.tokens import Encoder
 
     encoder = Encoder(checkpoint, trusted)
-    rows = sample_rows(options.data, options.samples, options.seed)
-    return [encoder.encode(row, options.max_length) for row in rows]
+    return [encoder.encode(row, options.max_length) for row in sample.rows]

@@ -18,7 +18,6 @@ from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.families import family_of
 from quantship.data.rows import Row
 from quantship.data.templates import check_tokenizable, require_tokenizer
-from quantship.environments import ENVIRONMENT_BYTES
 from quantship.errors import FailedError, refusal, refuse_any
 from quantship.machine import gpu_count
 from quantship.serving import VLLM
@@ -26,9 +25,10 @@ from quantship.serving.cpu_plugin import VLLM_VERSION
 from quantship.serving.placement import beyond_cpu_kernels, cpu_memory, size_to_serve
 from quantship.sharding.advice import problems_at
 from quantship.sharding.rules import Judge
-from quantship.steps.contract import Forecast, Job, Outcome, Step
+from quantship.steps.contract import Forecast, Gpus, Job, Outcome, Step
 from quantship.steps.needs import INTERPRETER_BYTES
-from quantship.steps.values import InputFile, OneOrMore, Options, Target, beside_spec, invalid
+from quantship.steps.places import InputFile, beside_spec, surroundings
+from quantship.steps.values import OneOrMore, Options, Target, invalid
 from quantship.text import listed
 
 CPU_NOTE = (
@@ -42,6 +42,8 @@ def _words(value: Any) -> Any:
 
 
 def _runnable(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+    if surroundings(info).elsewhere:
+        return words
     program = str(beside_spec(Path(words[0]), info)) if "/" in words[0] else words[0]
     if not shutil.which(program):
         remedy = "Install it, or leave `command` out to use quantship's own vLLM."
@@ -57,6 +59,8 @@ class Prompt(Options):
     expect: Annotated[str, Field(min_length=1)] | None = None
     image: InputFile | None = None
 
+    shorthand = "ask"
+
 
 class Require(Options):
     stop: bool = True
@@ -65,13 +69,10 @@ class Require(Options):
 
 
 class Smoke(Options):
-    prompts: Annotated[
-        tuple[
-            Annotated[Prompt, BeforeValidator(lambda v: {"ask": v} if isinstance(v, str) else v)],
-            ...,
-        ],
-        OneOrMore,
-    ] = ()
+    """Serve the checkpoint with real vLLM, and question it."""
+
+    prompts: Annotated[tuple[Prompt, ...], OneOrMore] = ()
+    system: str | None = None
     command: Annotated[Words, Field(min_length=1), AfterValidator(_runnable)] | None = None
     args: Words = ()
     tensor_parallel: PositiveInt | None = None
@@ -98,7 +99,6 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
         raise refusal(cause, remedy="Leave it out, to serve at the largest size that fits.")
     if ranks not in target.tensor_parallel:  # the planner judges those
         refuse_any(problems_at(judge, [ranks]))
-    to_install = not options.command and not VLLM.is_built
     return Forecast(
         model,
         options.model_copy(update={"tensor_parallel": ranks}),
@@ -106,7 +106,8 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
         inputs=images,
         facts={"gpu": bool(gpus), **target.model_dump(mode="json")},
         memory=INTERPRETER_BYTES * 4 * ranks if gpus else cpu_memory(model, ranks),
-        disk=ENVIRONMENT_BYTES if to_install else 0,
+        disk_elsewhere={} if options.command else VLLM.disk_needed,
+        gpus=Gpus(ranks if gpus else 0),
     )
 
 
@@ -120,7 +121,7 @@ def run(options: Smoke, job: Job) -> Outcome:
         arguments=[*Judge(checkpoint.info, job.target.rules).flags(ranks), *options.args],
         ranks=ranks,
         track_weights=job.target.is_release(VLLM_VERSION),
-        asks=[Question(prompt.ask, prompt.expect, prompt.image) for prompt in options.prompts],
+        asks=[Question(p.ask, p.expect, p.image, options.system) for p in options.prompts],
         max_tokens=options.max_tokens,
         **options.require.model_dump(),
     )

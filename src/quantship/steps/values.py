@@ -1,6 +1,5 @@
 """Types of value that a spec's options share."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -12,12 +11,11 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveInt,
-    ValidationInfo,
+    model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from quantship.sharding.versions import Rules, rules_for
-from quantship.text import suggestion
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
@@ -28,51 +26,17 @@ class Options(BaseModel):
 
     # Options that do not change the result, and so stay out of the step's key.
     unkeyed: ClassVar[frozenset[str]] = frozenset()
+    # The option that a plain value stands for, as in `calibration: FILE`.
+    shorthand: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled_out(cls, value: Any) -> Any:
+        return {cls.shorthand: value} if cls.shorthand and isinstance(value, str | Path) else value
 
 
 def invalid(cause: str, remedy: str) -> PydanticCustomError:
     return PydanticCustomError("invalid", "{cause}", {"cause": cause, "remedy": remedy})
-
-
-def beside_spec(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return Path(os.path.normpath(folder / os.path.expanduser(path)))  # noqa: PTH111 - never raises
-
-
-def existing(path: Path, info: ValidationInfo) -> Path:
-    full = beside_spec(path, info)
-    if os.path.exists(full):  # noqa: PTH110 - never raises
-        return full
-    remedy = "Relative paths start at the spec's folder."
-    if os.path.exists(path):  # noqa: PTH110
-        remedy += f" Did you mean {path.absolute()}?"
-    elif full.parent.is_dir():
-        hint = suggestion(full.name, sorted(sibling.name for sibling in full.parent.iterdir()))
-        remedy = hint if hint.startswith("Did you") else remedy
-    raise invalid(f"{full} does not exist", remedy)
-
-
-def is_hub_name(name: str, folder: Path) -> bool:
-    """Whether it could be one, and does not start with a folder that exists."""
-    is_valid = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?", name, re.ASCII)
-    return bool(is_valid) and not (folder / name.partition("/")[0]).is_dir()
-
-
-def model_location(name: str, info: ValidationInfo) -> Path | str:
-    on_hub = is_hub_name(name, beside_spec(Path(), info))
-    return name if on_hub else _folder(existing(Path(name), info))
-
-
-def _file(path: Path) -> Path:
-    if not path.is_file():
-        raise invalid(f"{path} is not a file", "Name the file itself.")
-    return path
-
-
-def _folder(path: Path) -> Path:
-    if not path.is_dir():
-        raise invalid(f"{path} is not a folder", "Name the folder that holds it.")
-    return path
 
 
 def _seconds(value: Any) -> Any:
@@ -103,9 +67,6 @@ def _version(text: str) -> str:
 
 Choice = BeforeValidator(_choice)  # for a Literal: the spec gives every scalar as text
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-InputFile = Annotated[Path, AfterValidator(existing), AfterValidator(_file)]
-InputFolder = Annotated[Path, AfterValidator(existing), AfterValidator(_folder)]
-OutputFolder = Annotated[Path, AfterValidator(beside_spec)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 Dtype = Annotated[Literal["auto", "float16", "bfloat16", "float32"], Choice]
 Device = Annotated[str, AfterValidator(_device)]

@@ -26,7 +26,7 @@ def digest_of(value: object) -> str:
 
 @dataclass(frozen=True)
 class Digests:
-    folder: Path
+    folder: Path | None  # None to remember nothing
 
     def known(self, path: Path) -> str | None:
         """The digest, if it can be had at once. Writes nothing."""
@@ -34,7 +34,7 @@ class Digests:
         if status.st_size < LARGE_BYTES:
             return _hash(path, silent)
         with suppress(OSError, ValueError, KeyError, TypeError):
-            memo = json.loads(self._memo(status).read_bytes())
+            memo = json.loads(_memo(self.folder, status).read_bytes()) if self.folder else {}
             if memo["signature"] == _signature(status):
                 return str(memo["sha256"])
         return None
@@ -49,19 +49,17 @@ class Digests:
         return digest
 
     def remember(self, path: Path, digest: str) -> None:
-        if path.stat().st_size >= LARGE_BYTES:
+        if self.folder and path.stat().st_size >= LARGE_BYTES:
             status = _settled(path)
-            write_json(self._memo(status), {"signature": _signature(status), "sha256": digest})
+            memo = {"signature": _signature(status), "sha256": digest}
+            write_json(_memo(self.folder, status), memo)
+
+    def entry(self, file: Path, progress: Progress = silent) -> Mapping[str, object]:
+        return {"size": file.stat().st_size, "sha256": self.of(file, progress)}
 
     def listing(self, folder: Path, progress: Progress = silent) -> Listing:
-        return {
-            file.relative_to(folder).as_posix(): {
-                "size": file.stat().st_size,
-                "sha256": self.of(file, progress),
-            }
-            for file in sorted(folder.rglob("*"))
-            if file.is_file()
-        }
+        files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+        return {file.relative_to(folder).as_posix(): self.entry(file, progress) for file in files}
 
     def damage(self, folder: Path, listing: Listing, progress: Progress | None) -> str | None:
         """The first listed file that is not as it was. Without `progress`, hashes no large file."""
@@ -74,9 +72,10 @@ class Digests:
                 return name
         return None
 
-    def _memo(self, status: os.stat_result) -> Path:
-        """Named by inode, so it still holds after the folder around the file is renamed."""
-        return self.folder / f"{status.st_dev}-{status.st_ino}.json"
+
+def _memo(folder: Path, status: os.stat_result) -> Path:
+    """Named by inode, so it still holds after the folder around the file is renamed."""
+    return folder / f"{status.st_dev}-{status.st_ino}.json"
 
 
 def _signature(status: os.stat_result) -> list[int]:

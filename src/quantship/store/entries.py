@@ -4,7 +4,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from quantship.errors import FailedError, RefusedError, refusal
-from quantship.files import check_writable, read_json, write_json
+from quantship.files import check_writable, read_json, try_lock, write_json
 from quantship.progress import Progress
 from quantship.store.digests import Digests, Listing
 
@@ -43,13 +43,24 @@ class Store:
     def digests(self) -> Digests:
         return Digests(self.root / "digests")
 
+    @property
+    def mirrors(self) -> Path:
+        return self.root / "mirrors"
+
+    @property
+    def checkouts(self) -> Path:
+        return self.root / "checkouts"
+
+    @property
+    def exists(self) -> bool:
+        return (self.root / "store.json").exists()
+
     def folder(self, key: str) -> Path:
         return self.root / "entries" / key
 
     def check(self) -> None:
         """Refuse a store that a later release has written. Writes nothing."""
-        marker = self.root / "store.json"
-        if marker.exists() and (found := read_json(marker).get("format")) != FORMAT:
+        if self.exists and (found := read_json(self.root / "store.json").get("format")) != FORMAT:
             cause = f"this store has format {found}, and this quantship reads format {FORMAT}"
             raise refusal(cause, self.root, "Upgrade quantship, or choose another `--store`.")
 
@@ -58,7 +69,7 @@ class Store:
         check_writable(self.root, "Choose another `--store`.")
         for name in ("entries", "locks", "staging"):
             (self.root / name).mkdir(parents=True, exist_ok=True)
-        if not (self.root / "store.json").exists():
+        if not self.exists:
             write_json(self.root / "store.json", {"format": FORMAT})
         leftovers = list((self.root / "staging").glob("?" * 64 + ".*"))
         for journal in (self.root / "journals").glob("?" * 64):
@@ -66,8 +77,9 @@ class Store:
                 if time.time() - journal.stat().st_mtime > JOURNAL_SECONDS:
                     leftovers.append(journal)
         for leftover in leftovers:
-            with suppress(Timeout), self._lock(leftover.stem).acquire(timeout=0):
-                shutil.rmtree(leftover, ignore_errors=True)
+            with self.try_claim(leftover.stem) as claimed:
+                if claimed:
+                    shutil.rmtree(leftover, ignore_errors=True)
 
     def find(self, key: str, progress: Progress | None = None) -> Entry | str | None:
         """The entry, or the name of its damaged file, or None if there is no such entry."""
@@ -84,7 +96,7 @@ class Store:
     @contextmanager
     def claim(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
         """One run at a time works on a key. The kernel frees the lock if its holder dies."""
-        lock = self._lock(key)
+        lock = FileLock(self._lock(key))
         while not lock.is_locked:
             try:
                 lock.acquire(timeout=0.2)
@@ -94,6 +106,9 @@ class Store:
             yield
         finally:
             lock.release()
+
+    def try_claim(self, key: str) -> AbstractContextManager[bool]:
+        return try_lock(self._lock(key))
 
     @contextmanager
     def staging(self, key: str) -> Iterator[Path]:
@@ -120,10 +135,13 @@ class Store:
 
     def commit(self, entry: Entry, staged: Path) -> None:
         write_json(staged / "manifest.json", {"format": FORMAT, **asdict(entry)})
-        with self.staging(entry.key) as trash:
-            if self.folder(entry.key).exists():  # forced, or damaged
-                self.folder(entry.key).rename(trash / "replaced")
-            staged.rename(self.folder(entry.key))
+        self.discard(entry.key, self.folder(entry.key))  # if it was forced, or damaged
+        staged.rename(self.folder(entry.key))
+
+    def discard(self, key: str, folder: Path) -> None:
+        """Under a claim. It is moved first, so that it is never seen half deleted."""
+        with self.staging(key) as trash, suppress(FileNotFoundError):
+            folder.rename(trash / "discarded")
 
     def last_ingredients(self, name: str, step: str) -> Mapping[str, Any] | None:
         """What the step's key was made of when it last passed, to explain a cache miss."""
@@ -135,5 +153,5 @@ class Store:
     def record_ingredients(self, name: str, step: str, ingredients: Mapping[str, Any]) -> None:
         write_json(self.root / "history" / name / f"{step}.json", ingredients)
 
-    def _lock(self, key: str) -> FileLock:
-        return FileLock(self.root / "locks" / f"{key}.lock")
+    def _lock(self, key: str) -> Path:
+        return self.root / "locks" / f"{key}.lock"

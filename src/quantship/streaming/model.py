@@ -98,7 +98,9 @@ class StreamedModel:
             for batch in batches:
                 pictures = batch.rows[0].pictures
                 inputs = pictures(batch.ids) if pictures else {"input_ids": batch.ids}
-                if towers and not seeing:  # else it may move the text to its unloaded tower's device
+                if (
+                    towers and not seeing
+                ):  # else it may move the text to its unloaded tower's device
                     inputs = {"inputs_embeds": self._embedding(batch.ids.to(device))}
                 self._forget_positions()
                 body(**{name: value.to(device) for name, value in inputs.items()}, use_cache=False)

@@ -1,0 +1,62 @@
+"""The connection to a Ray cluster, and what each step asks of it."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from prefect.futures import PrefectFuture
+from prefect.settings import PREFECT_API_URL
+from prefect_ray.context import remote_options
+from prefect_ray.task_runners import RayTaskRunner
+
+from quantship.errors import Problem, TransientError, refusal
+from quantship.machine import LOOPBACK, NO_TELEMETRY
+from quantship.planner.plan import Plan, PlannedStep
+from quantship.tasks.step import Trail, task_for
+
+
+@contextmanager
+def connected(
+    plan: Plan,
+) -> Iterator[Callable[[PlannedStep, dict[str, Any]], PrefectFuture[Trail]]]:
+    assert plan.spec.runner
+    options = {
+        "address": plan.spec.runner.ray,  # here, because the task runner takes `auto` for none
+        "log_to_driver": False,
+        "logging_level": logging.ERROR,
+        "runtime_env": {"env_vars": NO_TELEMETRY},
+    }
+    with ExitStack() as stack:
+        try:
+            runner = stack.enter_context(RayTaskRunner[Any](init_kwargs=options))
+        except (ConnectionError, ValueError) as error:
+            cause = f"the Ray cluster does not answer: {str(error)[:200]}"
+            raise TransientError(Problem(cause, "runner.ray", "Check the address.")) from None
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        _check_cluster(plan, nodes)
+
+        def submit(step: PlannedStep, parameters: dict[str, Any]) -> PrefectFuture[Trail]:
+            # Ray's own retries cover the loss of a node, which takes Prefect's with it.
+            needs = {"num_gpus": step.forecast.gpus.count, "max_retries": step.spec.retries}
+            with remote_options(**needs):
+                future: PrefectFuture[Trail] = runner.submit(task_for(step), parameters)
+            return future
+
+        yield submit
+
+
+def _check_cluster(plan: Plan, nodes: list[dict[str, Any]]) -> None:
+    """With `runner.gpus` set we trust it, since an autoscaler may have no such node up yet."""
+    assert plan.spec.runner
+    offered = int(max(node["Resources"].get("GPU", 0) for node in nodes))
+    needed = max(step.forecast.gpus.count for step in plan.steps.values())
+    if plan.spec.runner.gpus is None and (needed > offered or (offered and not needed)):
+        cause = f"the steps were planned for {needed} GPUs, and Ray's largest node has {offered}"
+        raise refusal(cause, "runner", f"Add `gpus: {offered}` beside `ray`.")
+    is_local = urlsplit(PREFECT_API_URL.value()).hostname in (LOOPBACK, "localhost")
+    if is_local and len({node["NodeManagerHostname"] for node in nodes}) > 1:
+        cause = "Ray's other machines cannot reach a Prefect server on this one's loopback"
+        raise refusal(cause, "PREFECT_API_URL", "Set it to an address that they can reach.")

@@ -1,0 +1,188 @@
+"""The records of a data file of any type, each with its place. None is read whole."""
+
+import ast
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from quantship.data.shapes import COLUMNS, STRUCTURED, has_a_shape, plain_key
+from quantship.errors import RefusedError, refusal
+from quantship.files import refuse_lfs_pointer, unicode_encoding
+
+MAX_ROW_CHARACTERS = 2**24
+LINES_ABOVE_HEADER = 20
+_CHUNK = 2**20
+_UNDECODED = re.compile(
+    "[\udc80-\udcff]"
+)  # what `surrogateescape` makes of a byte that is not UTF-8
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+_TYPES = "Give JSON Lines, a JSON array, CSV, Parquet, or a .txt file with a row on each line."
+
+Records = Iterator[tuple[str, Any]]
+
+
+def read_records(path: Path) -> Records:
+    """The content decides between Parquet, JSON and the rest, since names are often wrong."""
+    with path.open("rb") as stream:
+        start = stream.read(64)
+    refuse_lfs_pointer(start, path)
+    if start.startswith(b"PAR1"):
+        yield from _parquet(path)
+        return
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise refusal(
+            "this is a workbook or an archive", path, "Save it as CSV UTF-8, or unzip it."
+        )
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    try:
+        with gzip.open(path) if start.startswith(b"\x1f\x8b") else path.open("rb") as raw:
+            encoding = unicode_encoding(raw.read(4))
+            raw.seek(0)
+            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            is_json = re.match(r'\s*(\{\s*"|\[\s*[{"\]])', text.read(4096))
+            text.seek(0)
+            if is_json or suffix in (".json", ".jsonl", ".ndjson"):
+                yield from _json(text, path)
+            elif suffix in (".txt", ".text", ".md"):
+                lines = enumerate(_lines(text, path), 1)
+                yield from ((f"{path}:{n}", x.removesuffix("\n")) for n, x in lines if x.strip())
+            else:
+                yield from _table(_lines(text, path), path)
+    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError):
+        raise refusal("the file is truncated or damaged", path, "Copy it again.") from None
+
+
+def _too_long(place: str) -> RefusedError:
+    cause = f"the row is over {MAX_ROW_CHARACTERS:,} characters long"
+    return refusal(cause, place, "Split it into rows, or look for a quote that is not closed.")
+
+
+def _require_unicode(text: str, place: str) -> None:
+    if not text.isascii() and _UNDECODED.search(text):
+        cause = "this is not UTF-8, but an encoding such as GBK or Windows-1252"
+        raise refusal(cause, place, "Save the file as UTF-8. In Excel, choose CSV UTF-8.")
+
+
+def _lines(text: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise _too_long(f"{path}:{number}")
+        _require_unicode(line, f"{path}:{number}")
+        yield line.lstrip(codecs.BOM_UTF8.decode()).rstrip("\x1a")
+
+
+def _json(text: IO[str], path: Path) -> Records:
+    """Values one after another, on a line each or not, and inside one array or not."""
+    decoder, buffer, at, line = json.JSONDecoder(strict=False), "", 0, 1
+    in_array = ended = False
+    while True:
+        start = _BETWEEN_ROWS.match(buffer, at).end()  # type: ignore[union-attr]
+        line, at = line + buffer.count("\n", at, start), start
+        place = f"{path}:{line}"
+        if buffer[at : at + 1] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+            continue
+        try:
+            value, end = decoder.raw_decode(buffer, at)
+        except json.JSONDecodeError as error:
+            if not ended and len(buffer) - at <= MAX_ROW_CHARACTERS:
+                more = text.read(max(_CHUNK, len(buffer) - at))
+                buffer, at, ended = buffer[at:] + more, 0, not more
+                continue
+            if at == len(buffer) and not in_array:
+                return
+            raise _bad_json(error, place, ended) from None
+        except (RecursionError, ValueError):
+            cause = "the row nests too deep, or holds an absurd number"
+            raise refusal(cause, place, "Repair or remove it.") from None
+        if end - at > MAX_ROW_CHARACTERS:
+            raise _too_long(place)
+        _require_unicode(source := buffer[at:end], place)
+        yield place, value
+        line, at = line + source.count("\n"), end
+
+
+def _bad_json(error: json.JSONDecodeError, place: str, ended: bool) -> RefusedError:
+    if error.pos >= len(error.doc.rstrip()) - 8 or error.msg.startswith("Unterminated"):
+        if not ended:
+            return _too_long(place)
+        if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
+            return refusal("not valid JSON: the file ends early", place, "Copy it again.")
+    seen = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    remedy = "JSON takes double quotes, and no comments or trailing commas."
+    return refusal(f"not valid JSON: {error.msg} at {seen!r}", place, remedy)
+
+
+def _table(lines: Iterator[str], path: Path) -> Records:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    top = list(itertools.islice(lines, LINES_ABOVE_HEADER + 1))
+    if not any(line.strip() for line in top):
+        return
+    above, delimiter, header = _find_header(top, path)
+    reader = csv.reader(itertools.chain(top[above + 1 :], lines), delimiter=delimiter, strict=True)
+    while True:
+        place = f"{path}:{above + reader.line_num + 2}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            remedy = 'Close each quote, and write a quote inside a cell as "".'
+            raise refusal(f"not valid CSV: {error}", place, remedy) from None
+        if not "".join(cells).strip() or list(map(plain_key, cells)) == header:
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            cause = f"the row has {len(cells)} cells, and the header has {len(header)}"
+            raise refusal(cause, place, f"Put quotes around a cell that holds `{delimiter}`.")
+        yield place, {key: _cell(key, cell) for key, cell in zip(header, cells, strict=False)}
+
+
+def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(top):
+        readings = {}
+        for delimiter in ",;\t|":
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                readings[delimiter] = list(map(plain_key, cells))
+        best = max(readings, key=lambda d: len(COLUMNS.intersection(readings[d])), default="")
+        if best and has_a_shape(header := readings[best]):
+            if twice := next((k for k in header if k in COLUMNS and header.count(k) > 1), None):
+                cause = f"the column `{twice}` is there twice"
+                raise refusal(cause, f"{path}:{number + 1}", "Rename or remove one.")
+            return number, best, header
+    cause = "found no header with columns such as `text`, `messages`, or `prompt` and `completion`"
+    raise refusal(cause, f"{path}:1", _TYPES)
+
+
+def _cell(key: str, cell: str) -> Any:
+    """A list is JSON, or as Python prints it, which is what pandas writes."""
+    if key in STRUCTURED and re.match(r"\s*\[\s*[\[{'\"\d\]]", cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                value = parse(cell.strip())
+                if key not in ("prompt", "completion") or all("role" in turn for turn in value):
+                    return value
+    return cell
+
+
+def _parquet(path: Path) -> Records:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False) as file:
+            known = [name for name in file.schema_arrow.names if plain_key(name) in COLUMNS]
+            batches = file.iter_batches(batch_size=256, columns=known or None)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise refusal(f"not valid Parquet: {error}", path, "Copy it again.") from None

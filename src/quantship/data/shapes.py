@@ -1,0 +1,116 @@
+"""The ways that trainers' data sets spell a chat, all turned into `messages`."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from quantship.errors import refusal
+from quantship.text import listed
+
+Message = dict[str, Any]
+
+_CHATS = ("messages", "conversations", "conversation", "chat", "dialog")
+_QUESTIONS = ("instruction", "query", "prompt", "question", "human", "user", "input")
+_ANSWERS = ("output", "response", "completion", "answer", "assistant", "chosen")
+_PLAIN = ("input_ids", "text")
+STRUCTURED = {*_CHATS, "history", "tools", "images", "input_ids", "attention_mask"}
+STRUCTURED |= {"prompt", "completion"}
+COLUMNS = {
+    *STRUCTURED,
+    *_QUESTIONS,
+    *_ANSWERS,
+    *_PLAIN,
+    "system",
+    "system_prompt",
+    "context",
+    "image",
+}
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "tool_response"), "tool"),
+}
+
+
+def plain_key(key: object) -> str:
+    return "_".join(str(key).lower().split())
+
+
+def plain_fields(record: Mapping[Any, Any]) -> dict[str, Any]:
+    """Parquet gives every row every column, with nulls for those that it lacks."""
+    return {plain_key(key): value for key, value in record.items() if value is not None}
+
+
+def has_a_shape(keys: Collection[str]) -> bool:
+    return any(key in keys for key in (*_CHATS, *_PLAIN)) or _is_a_pair(keys)
+
+
+def _is_a_pair(keys: Collection[str]) -> bool:
+    return any(key in keys for key in _QUESTIONS) and any(key in keys for key in _ANSWERS)
+
+
+def chat_of(fields: Mapping[str, Any], place: str) -> list[Message]:
+    """Empty if the row is no chat."""
+    turns = next((_decoded(fields[key]) for key in _CHATS if fields.get(key)), None)
+    if turns is not None:
+        own = list(_turns(turns, place))
+    elif _is_a_pair(fields) and any(str(fields.get(key, "")).strip() for key in _QUESTIONS):
+        own = list(_pair(fields, place))
+    else:
+        return []
+    opening = own[:1] if own and own[0]["role"] == "system" else []
+    rest = own[len(opening) :]
+    if not opening and (system := fields.get("system") or fields.get("system_prompt")):
+        opening = [_message("system", system)]
+    return [*opening, *_turns(_decoded(fields.get("history") or []), place), *rest]
+
+
+def tools_of(fields: Mapping[str, Any]) -> Any:
+    return _decoded(fields.get("tools")) or None
+
+
+def _decoded(value: Any) -> Any:
+    """LLaMA-Factory and ms-swift keep some lists as JSON inside a string."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _message(role: str, content: Any) -> Message:
+    return {"role": role, "content": str(content) if type(content) in (int, float) else content}
+
+
+def _pair(fields: Mapping[str, Any], place: str) -> Iterator[Message]:
+    key = next((key for key in _QUESTIONS if fields.get(key, "") != ""), "")
+    question = fields.get(key, "")
+    answers = [fields[key] for key in _ANSWERS if key in fields]
+    answer = next((answer for answer in answers if answer != ""), "")
+    extra = fields.get("context") or (fields.get("input") if key != "input" else None)
+    if extra not in (None, "") and not isinstance(question, list):
+        question = f"{question}\n{extra}"  # as LLaMA-Factory and ms-swift join them
+    for role, said in (("user", question), ("assistant", answer)):
+        is_turns = isinstance(said, list) and any(isinstance(s, dict) and "role" in s for s in said)
+        yield from _turns(said, place) if is_turns else [_message(role, said)]
+
+
+def _turns(turns: Any, place: str) -> Iterator[Message]:
+    remedy = 'Write a list like [{"role": "user", "content": "..."}].'
+    if not isinstance(turns, list):
+        raise refusal(f"the chat is not a list: {str(turns)[:40]!r}", place, remedy)
+    for number, turn in enumerate(turns, 1):
+        if isinstance(turn, list | tuple) and len(turn) == 2:
+            turn = {"user": turn[0], "assistant": turn[1]}
+        fields = plain_fields(turn) if isinstance(turn, dict) else {}
+        if speaker := fields.pop("role", None) or fields.pop("from", None):
+            if plain_key(speaker) not in _ROLES:
+                cause = f"message {number} has the unknown role `{str(speaker)[:40]}`"
+                raise refusal(cause, place, f"Choose from: {listed(_ROLES, most=20)}.")
+            content = fields.pop("content" if "content" in fields else "value", None)
+            yield fields | _message(_ROLES[plain_key(speaker)], content)
+        elif _is_a_pair(fields):
+            yield from [_message("system", fields["system"])] if fields.get("system") else []
+            yield from _pair(fields, place)
+        else:
+            raise refusal(f"message {number} lacks a role or content", place, remedy)

@@ -1,0 +1,1 @@
+"""Inputs that are not on this machine: buckets, the hub, and Git."""

@@ -1,0 +1,178 @@
+"""A stand-in for the hub on loopback, which the real huggingface_hub client talks to."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+TOKEN = "hf_" + "t0ken" * 7
+
+
+class Hub:
+    def __init__(self):
+        self.repos, self.private, self.large, self.commits = {}, {}, {}, {}
+        self.cuts = 0  # how many downloads of weights are still to break off
+        self.garbles = False
+
+    def put(self, repo, folder, private=False):
+        files = {f.relative_to(folder).as_posix(): f for f in folder.rglob("*") if f.is_file()}
+        self.repos[repo] = {"main": {name: file.read_bytes() for name, file in files.items()}}
+        self.private[repo] = private
+
+    def commit_of(self, files):
+        commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.commits[commit] = dict(files)
+        return commit
+
+    def entry(self, name, content):
+        entry = {"type": "file", "path": name, "size": len(content)}
+        entry["oid"] = hashlib.sha1(content).hexdigest()
+        if (digest := hashlib.sha256(content).hexdigest()) in self.large:
+            entry["lfs"] = {"oid": digest, "size": len(content), "pointerSize": 130}
+        return entry
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, body, status=200, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET" and self.hub.cuts and "safetensors" in self.path and status == 200:
+            self.hub.cuts, body = self.hub.cuts - 1, body[:100]
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def do_GET(self):
+        self.hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        is_owner = self.headers.get("Authorization") == f"Bearer {TOKEN}"
+        if path == "/api/whoami-v2":
+            return self.answer({"name": "acme"}, 200 if is_owner else 401)
+        if path == "/api/validate-yaml":
+            return self.answer({})
+        if path == "/api/repos/create":
+            return self.create(json.loads(self.body))
+        if path.startswith("/large/"):
+            self.hub.large[path.removeprefix("/large/")] = self.body
+            return self.answer({})
+        pattern = (
+            r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/([\w-]+)/?([^/]*)/?(.*))?"
+        )
+        repo, verb, revision, name = re.fullmatch(pattern, path).groups("")
+        if repo not in self.hub.repos or (self.hub.private[repo] and not is_owner):
+            return self.answer({}, 404, X_Error_Code="RepoNotFound")
+        if verb in ("refs", "branch", "info"):
+            return getattr(self, verb)(self.hub.repos[repo], revision)
+        files = (self.hub.commits | self.hub.repos[repo]).get(revision or "main")
+        if files is None:
+            return self.answer({}, 404, X_Error_Code="RevisionNotFound")
+        return getattr(self, verb.replace("-", "_") or "revision")(repo, files, name)
+
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET  # noqa: N815
+
+    def create(self, asked):
+        repo = f"{asked['organization']}/{asked['name']}"
+        status = 409 if repo in self.hub.repos else 200
+        self.hub.repos.setdefault(repo, {"main": {".gitattributes": b"*.bin filter=lfs"}})
+        self.hub.private.setdefault(repo, asked["visibility"] == "private")
+        self.answer({"url": f"{self.hub.url}/{repo}"}, status)
+
+    def refs(self, branches, _):
+        listed = [{"name": name, "ref": name, "targetCommit": "0" * 40} for name in branches]
+        self.answer({"branches": listed, "converts": [], "tags": []})
+
+    def branch(self, branches, name):
+        if self.command == "DELETE":
+            del branches[name]
+        elif name in branches:
+            return self.answer({}, 409)
+        else:
+            branches[name] = dict(branches["main"])
+        return self.answer({})
+
+    def info(self, *_):
+        """Git LFS's batch API."""
+        objects = json.loads(self.body)["objects"]
+        for wanted in objects:
+            wanted["actions"] = {"upload": {"href": f"{self.hub.url}/large/{wanted['oid']}"}}
+        self.answer({"objects": objects})
+
+    def revision(self, repo, files, _):
+        found = {"id": repo, "sha": self.hub.commit_of(files), "private": self.hub.private[repo]}
+        self.answer(found | {"siblings": [{"rfilename": name} for name in files]})
+
+    def tree(self, repo, files, folder):
+        within = f"{folder}/".lstrip("/")
+        entries = self.entries(files)
+        names = [name for name in entries if name.startswith(within)]
+        if "recursive=true" not in self.path.lower():
+            names = [name for name in names if "/" not in name.removeprefix(within)]
+        status = {"X_Error_Code": "EntryNotFound", "status": 404} if folder and not names else {}
+        self.answer([entries[name] for name in names], **status)
+
+    def entries(self, files):
+        folders = {name.rpartition("/")[0] for name in files} - {""}
+        entries = {name: {"type": "directory", "path": name, "oid": "0"} for name in folders}
+        return entries | {name: self.hub.entry(name, content) for name, content in files.items()}
+
+    def paths_info(self, repo, files, _):
+        entries = self.entries(files)
+        self.answer([entries[n] for n in parse_qs(self.body.decode())["paths"] if n in entries])
+
+    def preupload(self, repo, files, _):
+        asked = json.loads(self.body)["files"]
+        for file in asked:
+            mode = "lfs" if file["path"].endswith(".safetensors") else "regular"
+            file |= {"uploadMode": mode, "shouldIgnore": False}
+        self.answer({"files": asked})
+
+    def commit(self, repo, files, _):
+        for line in map(json.loads, self.body.splitlines()[1:]):
+            kind, value = line["key"], line["value"]
+            if kind == "deletedFile":
+                del files[value["path"]]
+            elif kind == "lfsFile":
+                files[value["path"]] = self.hub.large[value["oid"]]
+            else:
+                content = base64.b64decode(value["content"])
+                files[value["path"]] = content.swapcase() if self.hub.garbles else content
+        commit = self.hub.commit_of(files)
+        self.answer({"commitUrl": f"{self.hub.url}/{repo}/commit/{commit}", "commitOid": commit})
+
+    def resolve(self, repo, files, name):
+        if name not in files:
+            return self.answer({}, 404, X_Error_Code="EntryNotFound")
+        content = files[name]
+        known = {
+            "X_Repo_Commit": self.hub.commit_of(files),
+            "ETag": self.hub.entry("", content)["oid"],
+        }
+        if not (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            return self.answer(content, **known)
+        if not asked[2] and self.hub.cuts:  # the client's own attempt to resume
+            return self.answer({}, 400)
+        part = content[int(asked[1]) : int(asked[2] or len(content)) + 1]
+        span = f"bytes {asked[1]}-{int(asked[1]) + len(part) - 1}/{len(content)}"
+        return self.answer(part, 206, Content_Range=span, **known)
+
+
+@contextmanager
+def running(home):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.hub = hub = Hub()
+        hub.url = f"http://127.0.0.1:{server.server_port}"
+        hub.variables = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home)}
+        hub.variables |= {"HF_HUB_CACHE": str(home / "hub"), "HF_HUB_DISABLE_XET": "1"}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield hub
+        finally:
+            server.shutdown()

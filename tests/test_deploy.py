@@ -1,0 +1,145 @@
+"""Deployments, on a real Prefect server with a real worker."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from support.orchestration import PREFECT
+from support.project import MERGE, PUBLISH, QUANTSHIP, retrain, wait_for
+
+pytestmark = pytest.mark.slow
+
+GATE = {"uses": "evaluate", "data": "heldout.jsonl"}
+
+
+def manifest(project):
+    return json.loads((project.folder / "exports" / "latest" / "manifest.json").read_text())
+
+
+def commit(folder):
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (
+        ["init", "-b", "main"],
+        ["add", "*.yaml", "*.jsonl"],
+        ["commit", "-m", "Edit"],
+    ):
+        subprocess.run([*git, *arguments], check=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+
+
+def test_a_deployment_from_git_follows_the_branch_takes_an_adapter_and_fails_on_a_gate(
+    project, server, monkeypatch
+):
+    monkeypatch.setenv("MY_API_KEY", secret := "a-secret-of-the-worker")
+    merge = MERGE | {"adapter": "${WORK}/adapter"}
+    publish, top = (
+        PUBLISH | {"to": "${WORK}/exports"},
+        {"name": "from-git", "model": "${WORK}/base"},
+    )
+    project.write(merge, GATE, publish, **top)
+    first = commit(project.folder)
+    server.deploy(project, "git", "--git", project.folder.as_uri())
+    monkeypatch.setenv("WORK", str(project.folder))  # only the worker knows it
+    run = [*PREFECT, "deployment", "run", "export/from-git", "--watch", "--watch-interval", "1"]
+    with server.worker("git"):
+        server.call(*run)
+        assert manifest(project)["git"]["commit"] == first
+
+        project.write(merge | {"dtype": "float32"}, GATE, publish, **top)
+        second = commit(project.folder)
+        retrain(
+            other := shutil.copytree(project.folder / "adapter", project.folder / "new: 1"), 0.9
+        )
+        server.call(*run, "-p", f"adapter={other}")
+        steps = manifest(project)["steps"]
+        assert manifest(project)["git"]["commit"] == second
+        assert steps["merge"]["metrics"]["dtype"] == "float32"
+        assert steps["merge"]["metrics"]["adapters"] == ["new: 1"]
+
+        said = server.call(*run, "-p", 'overrides=["evaluate.require.min_retention=2"]', status=1)
+        assert "below `min_retention: 2`" in " ".join(said.split())
+        assert manifest(project)["version"] == "v0002"
+
+    ours = {"flow_run_id": {"any_": [run["id"] for run in server.runs("from-git")]}}
+    artifacts = server.post("/artifacts/filter", artifacts=ours)
+    assert {"from-git", "from-git-evaluate"} <= {artifact["key"] for artifact in artifacts}
+    tasks = server.post("/task_runs/filter", task_runs=ours)
+    assert all(task["task_inputs"]["upstream"] for task in tasks if task["name"] == "evaluate")
+    logs = server.post("/logs/filter", logs=ours)
+    assert "scoring" in [line["message"] for line in logs]
+    assert secret not in json.dumps([artifacts, tasks, logs, server.runs("from-git")])
+
+
+def test_a_schedule_fires_and_an_event_announces_an_adapter(project, server):
+    runs = project.folder / "runs"
+    for step in (10, 20):
+        shutil.copytree(project.folder / "adapter", runs / f"checkpoint-{step}")
+    retrain(runs / "checkpoint-20", 0.9)
+    (runs / "checkpoint-10" / "trainer_state.json").write_text("{}")
+    when = {
+        "schedule": {"cron": "* * * * *", "timezone": "asia/shanghai"},
+        "trigger": "adapter.ready",
+    }
+    project.write(MERGE | {"adapter": "runs"}, PUBLISH, name="weekly", **when)
+    server.deploy(project, "weekly")
+
+    def completed(count):
+        found = lambda: [r for r in server.runs("weekly") if r["state_type"] == "COMPLETED"]  # noqa: E731
+        return wait_for(lambda: len(found()) >= count and found(), seconds=300, pause=0.5)
+
+    def announce(payload):
+        event = ["events", "emit", "adapter.ready", "--resource-id", "weekly"]
+        server.call(*PREFECT, *event, "--payload", json.dumps(payload))
+
+    with server.worker("weekly"):
+        assert completed(1)[0]["auto_scheduled"]
+        assert manifest(project)["steps"]["merge"]["metrics"]["adapters"] == ["checkpoint-10"]
+        project.write(MERGE | {"adapter": "runs"}, PUBLISH, name="weekly", trigger="adapter.ready")
+        server.deploy(project, "weekly")
+        assert not server.deployment("weekly")["schedules"]
+        count = len([server.ending(run["id"]) for run in server.runs("weekly")])
+        announce({})
+        completed(count + 1)
+        assert manifest(project)["version"] == "v0001", "nothing changed"
+        announce({"adapter": str(runs / "checkpoint-20")})
+        completed(count + 2)
+        assert manifest(project)["steps"]["merge"]["metrics"]["adapters"] == ["checkpoint-20"]
+
+
+def test_deploying_is_idempotent_and_prunes_only_its_own(project, server):
+    when = {"schedule": "0 3 * * 1", "trigger": "adapter.ready"}
+    specs = [
+        shutil.copy(project.write(PUBLISH, name=n, **when), project.folder / f"{n}.yaml")
+        for n in "abc"
+    ]
+    server.deploy(project, "other", specs=specs[2:])
+    server.deploy(project, "pruned", specs=specs[:2])
+    before = server.deployment("a")
+    server.call(
+        *PREFECT, "deployment", "schedule", "pause", "export/a", before["schedules"][0]["id"]
+    )
+    assert "Removed export/b" in server.deploy(project, "pruned", "--prune", specs=specs[:1])
+    after = server.deployment("a")
+    assert (after["id"], after["parameters"]) == (before["id"], before["parameters"])
+    assert [schedule["active"] for schedule in after["schedules"]] == [False]
+    names = [automation["name"] for automation in server.post("/automations/filter")]
+    assert [names.count(f"{name} on adapter.ready") for name in "abc"] == [1, 0, 1]
+    assert server.deployment("c")
+
+
+def test_what_would_fail_at_three_in_the_morning_is_refused_now(project, server):
+    project.write(PUBLISH, name="refused")
+    commit(project.folder)
+    assert "temporary checkout" in server.deploy(project, "other", "--git", "/repo", status=2)
+    said = server.deploy(project, "other", "--git", "https://me:hunter2@127.0.0.1/specs", status=2)
+    assert "holds credentials" in said
+    assert "hunter2" not in said
+    assert "no work pool" in server.call(
+        *QUANTSHIP, "deploy", project.spec, "--pool", "absent", status=2
+    )
+    project.write(PUBLISH | {"kep": 1}, schedule="0 25 * * *")
+    said = server.deploy(project, "other", status=2)
+    assert "not a cron schedule" in said
+    assert "Did you mean `keep`" in said

@@ -32,9 +32,10 @@ def connected(
     with ExitStack() as stack:
         try:
             runner = stack.enter_context(RayTaskRunner[Any](init_kwargs=options))
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             cause = f"the Ray cluster does not answer: {str(error)[:200]}"
-            raise TransientError(Problem(cause, "runner.ray", "Check the address.")) from None
+            remedy = "Check the address, and RAY_AUTH_TOKEN."
+            raise TransientError(Problem(cause, "runner.ray", remedy)) from None
         nodes = [node for node in ray.nodes() if node["Alive"]]
         _check_cluster(plan, nodes)
 

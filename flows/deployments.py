@@ -22,6 +22,7 @@ from quantship.spec.loading import Spec, load_spec
 from quantship.steps.places import Surroundings
 
 TAG = "quantship"
+_ANNOUNCED = "{{ event.payload.get('adapter') or '' }}"
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _register(client: SyncPrefectClient, spec: Spec, pool: str, parameters: dict
             name=f"{spec.name} on {spec.trigger.event}",
             expect={spec.trigger.event},
             match={"prefect.resource.id": spec.trigger.resource or spec.name},
-            parameters={"adapter": "{{ event.payload.get('adapter') or '' }}"},
+            parameters={"adapter": {"__prefect_kind": "jinja", "template": _ANNOUNCED}},
         )
         trigger.set_deployment_id(id)
         client.create_automation(trigger.as_automation())

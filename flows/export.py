@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from prefect import flow, get_run_logger
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 
 from quantship.errors import FailedError, QuantshipError
 from quantship.flows.graph import submit_steps
@@ -21,11 +21,15 @@ from quantship.tasks.display import show_results
 current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
 
 
+def _watched_run() -> Run | None:
+    """Ray pickles the flow with the globals that it names, and a ContextVar cannot be pickled."""
+    return current_run.get()
+
+
 def _run_name() -> str:
-    run = current_run.get()
-    return (
-        run.plan.spec.name if run else f"{Path(flow_run.parameters['spec']).stem}-{flow_run.name}"
-    )
+    if run := _watched_run():
+        return run.plan.spec.name
+    return "-".join(filter(None, (deployment.name, flow_run.name)))
 
 
 @flow(name="export", flow_run_name=_run_name, persist_result=False)
@@ -50,7 +54,7 @@ def export(
         branch: Its branch.
     """
     try:
-        if run := current_run.get():
+        if run := _watched_run():
             _drive(run)
         else:
             plan = _plan(spec, adapter, overrides or [], force or [], store_at(store), git, branch)

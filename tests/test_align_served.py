@@ -95,7 +95,6 @@ def test_vllm_fails_before_and_gives_the_originals_log_probabilities_after(fault
     folder, ids, logits = make(tmp_path)
     with pytest.raises(FailedError, match=r"before it served: \w") as raised:
         served(folder, ranks, ids[0].tolist(), tmp_path / "before")
-    print("DIAGNOSIS", raised.value)
     assert "`align`" in raised.value.problems[0].remedy
     assert "Traceback" not in str(raised.value)
 

@@ -17,6 +17,7 @@ from support.project import (
     assert_whole,
     descendants,
     retrain,
+    step_processes,
     survivors,
     wait_for,
 )
@@ -53,14 +54,7 @@ def latest(project):
 
 def caught_in(stage, root):
     """The stage's process, held still once it is under way."""
-
-    def child():
-        for process in descendants(root, "quantship.child"):
-            if process.cmdline()[-1:] == [stage]:
-                return process
-        return None
-
-    process = wait_for(child, seconds=300, pause=0.005)
+    (process,) = wait_for(lambda: step_processes(root, stage), seconds=300, pause=0.005)
     if stage == "smoke":
         wait_for(lambda: descendants(process, "serve"))
     process.suspend()

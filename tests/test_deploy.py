@@ -58,8 +58,9 @@ def test_a_deployment_from_git_follows_the_branch_takes_an_adapter_and_fails_on_
         assert steps["merge"]["metrics"]["dtype"] == "float32"
         assert steps["merge"]["metrics"]["adapters"] == ["new: 1"]
 
-        said = server.call(*run, "-p", 'overrides=["evaluate.require.min_retention=2"]', status=1)
-        assert "below `min_retention: 2`" in " ".join(said.split())
+        server.call(*run, "-p", 'overrides=["evaluate.require.min_retention=2"]', status=1)
+        messages = [run["state"]["message"] or "" for run in server.runs("from-git")]
+        assert sum("below `min_retention: 2`" in message for message in messages) == 1
         assert manifest(project)["version"] == "v0002"
 
     ours = {"flow_run_id": {"any_": [run["id"] for run in server.runs("from-git")]}}
@@ -87,7 +88,7 @@ def test_a_schedule_fires_and_an_event_announces_an_adapter(project, server):
 
     def completed(count):
         found = lambda: [r for r in server.runs("weekly") if r["state_type"] == "COMPLETED"]  # noqa: E731
-        return wait_for(lambda: len(found()) >= count and found(), seconds=300, pause=0.5)
+        return wait_for(lambda: len(found()) >= count and found(), seconds=180, pause=0.5)
 
     def announce(payload):
         event = ["events", "emit", "adapter.ready", "--resource-id", "weekly"]
@@ -103,9 +104,9 @@ def test_a_schedule_fires_and_an_event_announces_an_adapter(project, server):
         announce({})
         completed(count + 1)
         assert manifest(project)["version"] == "v0001", "nothing changed"
-        announce({"adapter": str(runs / "checkpoint-20")})
+        announce({"adapter": str((runs / "checkpoint-20").rename(project.folder / "R&D's"))})
         completed(count + 2)
-        assert manifest(project)["steps"]["merge"]["metrics"]["adapters"] == ["checkpoint-20"]
+        assert manifest(project)["steps"]["merge"]["metrics"]["adapters"] == ["R&D's"]
 
 
 def test_deploying_is_idempotent_and_prunes_only_its_own(project, server):

@@ -11,7 +11,15 @@ import pytest
 
 from quantship.machine import free_port
 
-from support.project import MERGE, PUBLISH, descendants, statuses, survivors, wait_for
+from support.project import (
+    MERGE,
+    PUBLISH,
+    descendants,
+    statuses,
+    step_processes,
+    survivors,
+    wait_for,
+)
 
 
 def recorded(name):
@@ -33,7 +41,7 @@ def test_each_step_is_a_task_and_only_transient_failures_are_retried(project):
         name="retried",
     )
     with project.started() as run:
-        wait_for(lambda: descendants(run, "quantship.child"))[0].kill()
+        wait_for(lambda: step_processes(run, "merge"))[0].kill()
         server = descendants(run, "uvicorn")
         output, errors = run.communicate()
     assert run.returncode == 1

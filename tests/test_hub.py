@@ -61,7 +61,7 @@ def test_a_flaky_download_is_retried_and_gives_the_same_tensors(project, hub):
     expected = project.weights(project.run()["merge"])
     hub.put("acme/base", project.folder / "base")
     project.write(MERGE | {"retries": 3}, model="acme/base")
-    hub.cuts = 2
+    hub.cuts = 8  # more than the client tries by itself
     merge = project.run()["merge"]
     assert (merge["attempts"] > 1, hub.cuts) == (True, 0)
     assert project.weights(merge) == expected

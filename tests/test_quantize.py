@@ -156,7 +156,7 @@ def test_a_non_finite_weight_is_named(project, tmp_path, method):
 
 def test_sampling_is_seeded_and_reaches_the_whole_file(tmp_path):
     path = models.write_rows(tmp_path / "rows", [{"input_ids": [n]} for n in range(1000)])
-    one, same, other = ([r.input_ids[0] for r in sample_rows(path, 50, s)] for s in (0, 0, 1))
+    one, same, other = ([r.input_ids[0] for r in sample_rows(path, 50, s).rows] for s in (0, 0, 1))
     assert one == same != other
     assert len(set(one)) == 50
     assert 15 < sum(n >= 500 for n in one) < 35

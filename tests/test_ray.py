@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from support.project import (
     descendants,
     require_namespaces,
     statuses,
+    step_processes,
     survivors,
     wait_for,
 )
@@ -44,19 +46,14 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
     (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A (UUID: GPU-aa)'\n")
     smi.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which means: stay on loopback
-    gate = {"uses": "evaluate", "data": "heldout.jsonl", "require": {"max_kl": 0}}
-    branch = [
-        gate | {"from": "publish"},
-        PUBLISH | {"id": "gated", "to": "gated", "from": "quantize", "needs": "evaluate"},
-    ]
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     project.write(
         MERGE,
         QUANTIZE,
         PUBLISH,
-        MERGE | {"id": "again", "from": "model"},
-        branch[0] | {"from": "again"},
-        branch[1],
+        {"uses": "evaluate", "from": "merge", "data": "heldout.jsonl", "require": {"max_kl": 0}},
+        PUBLISH | {"id": "gated", "to": "gated"},
         runner={"ray": ADDRESS},
     )
 
@@ -70,7 +67,8 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
 
         def node(*options):
             process = stack.enter_context(guarded([*inside, *RAY, *options]))
-            wait_for(lambda: descendants(process, "raylet"), pause=0.2)
+            wait_for(lambda: process.poll() or descendants(process, "raylet"), pause=0.2)
+            assert process.poll() is None
             return process
 
         node("--head", "--include-dashboard=false", "--num-cpus=0", "--num-gpus=0")
@@ -79,12 +77,7 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
 
         def quantizing():
             assert run.poll() is None
-            return [
-                (n, p)
-                for n in nodes
-                for p in descendants(n, "quantship.child")
-                if p.cmdline()[-1:] == ["quantize"]
-            ]
+            return [(n, step) for n in nodes for step in step_processes(n, "quantize")]
 
         ((lost, step),) = wait_for(quantizing, seconds=300, pause=0.1)
         assert step.environ()["CUDA_VISIBLE_DEVICES"] == "0"

@@ -115,8 +115,9 @@ class Handler(BaseHTTPRequestHandler):
         names = [name for name in entries if name.startswith(within)]
         if "recursive=true" not in self.path.lower():
             names = [name for name in names if "/" not in name.removeprefix(within)]
-        status = {"X_Error_Code": "EntryNotFound", "status": 404} if folder and not names else {}
-        self.answer([entries[name] for name in names], **status)
+        if folder and not names:
+            return self.answer({}, 404, X_Error_Code="EntryNotFound")
+        return self.answer([entries[name] for name in names])
 
     def entries(self, files):
         folders = {name.rpartition("/")[0] for name in files} - {""}
@@ -157,8 +158,6 @@ class Handler(BaseHTTPRequestHandler):
         }
         if not (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             return self.answer(content, **known)
-        if not asked[2] and self.hub.cuts:  # the client's own attempt to resume
-            return self.answer({}, 400)
         part = content[int(asked[1]) : int(asked[2] or len(content)) + 1]
         span = f"bytes {asked[1]}-{int(asked[1]) + len(part) - 1}/{len(content)}"
         return self.answer(part, 206, Content_Range=span, **known)

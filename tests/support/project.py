@@ -109,6 +109,14 @@ def descendants(process, word=""):
     return found
 
 
+def step_processes(root, id):
+    found = []
+    for child in descendants(root, "quantship.child"):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if child.cmdline()[-1:] == [id] else []
+    return found
+
+
 def survivors(processes):
     alive = []
     for process in processes:

@@ -20,6 +20,7 @@ from quantship.files import refuse_lfs_pointer, unicode_encoding
 
 MAX_ROW_CHARACTERS = 2**24
 LINES_ABOVE_HEADER = 20
+_DELIMITERS = ",;\t|"
 _CHUNK = 2**20
 _UNDECODED = re.compile(
     "[\udc80-\udcff]"
@@ -138,7 +139,7 @@ def _table(lines: Iterator[str], path: Path) -> Records:
         except csv.Error as error:
             remedy = 'Close each quote, and write a quote inside a cell as "".'
             raise refusal(f"not valid CSV: {error}", place, remedy) from None
-        if not "".join(cells).strip() or list(map(plain_key, cells)) == header:
+        if not "".join(cells).strip(_DELIMITERS + " \n") or list(map(plain_key, cells)) == header:
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             cause = f"the row has {len(cells)} cells, and the header has {len(header)}"
@@ -149,7 +150,7 @@ def _table(lines: Iterator[str], path: Path) -> Records:
 def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
     for number, line in enumerate(top):
         readings = {}
-        for delimiter in ",;\t|":
+        for delimiter in _DELIMITERS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 readings[delimiter] = list(map(plain_key, cells))

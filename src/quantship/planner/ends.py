@@ -58,6 +58,8 @@ def _problems(spec: Spec, judge: Judge, step: StepSpec, maker: str) -> Iterator[
         is_first = maker == MODEL or (step.step.name == "quantize" and bool(ways[0].widths))
         where = f"{'above' if is_first else 'below'} `{step.id}`"
         remedy = f"Add this line {where}, to {priced(ways[0])}:\n    - uses: align"
+        if step.step.name == "quantize" and not ways[0].widths:
+            remedy = f"Set `group_size: {ways[0].group_size}`, which is more accurate. Or: {remedy}"
         problems = [replace(problem, remedy="") for problem in problems]
         problems[-1] = replace(problems[-1], remedy=remedy)
     yield from problems

@@ -37,7 +37,7 @@ def publish(
 ) -> str:
     """`contents` gives the files for a version's name, with the manifest last."""
     to.check()
-    progress("waiting for another run to finish publishing")
+    progress("reserving a version")
     with to.exclusive():
         version = to.reserve()
         to.add(version, *contents(version), progress)

@@ -39,6 +39,7 @@ def _write(repo: str, subset: str | None, split: str, commit: str | None, file: 
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.USE_PARQUET_EXPORT = False  # a second service, which a mirror would not cover
     numbers = itertools.count()
 
     def as_json(value: Any) -> str:

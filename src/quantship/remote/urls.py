@@ -37,9 +37,9 @@ def remote_errors(place: str, passing: tuple[type[Exception], ...] = ()) -> Iter
     """Each storage library has its own exceptions, so all but a clear no are taken as transient."""
     try:
         yield
-    except (QuantshipError, *passing):
-        raise
     except Exception as error:
+        if isinstance(error, (QuantshipError, *passing)):
+            raise
         if isinstance(error, OSError) and error.errno and error.filename:
             raise  # of a local file
         status = getattr(getattr(error, "response", None), "status_code", None)

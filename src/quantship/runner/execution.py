@@ -76,7 +76,7 @@ def execute(
                     scratch=staged / "scratch",
                     journal=journal,
                     digests=store.digests,
-                    git=plan.git and vars(plan.git),
+                    git=vars(plan.git) if plan.git else None,
                 )
                 entry = _make(plan, step, job, ingredients, read, run.log(step.id), progress)
             if found:

@@ -18,14 +18,15 @@ _PASSING = {
 _LASTING = {
     r"desc_act|activation ordering": "Run `dequantize`, then `quantize`.",
     r"attention heads|is not divisible by \d": "Choose a size that `quantship inspect` allows.",
-    r"not aligned|group.size|sym=False|Unsupported quantization config": _ALIGN,
+    r"not aligned|exceeds dimension size|group.size|sym=False|Unsupported quantization config": _ALIGN,
     r"supported in vLLM until|are not supported for now|trust_remote_code|custom code": (
         f"For Baichuan and Qwen: {_ALIGN} Otherwise set `command` to a vLLM that serves this "
         "architecture, or put `--trust-remote-code` in `args` if you trust its code."
     ),
     r"absmax|bitsandbytes": "This is a bitsandbytes checkpoint. Run `dequantize`, then `quantize`.",
     r"not initialized from checkpoint|no module or parameter named|KeyError": (
-        "The tensors and the config disagree. `quantship inspect` says where."
+        "The tensors and the config disagree. `quantship inspect` says where, and whether "
+        "`align` repairs it."
     ),
     r"unrecognized arguments|invalid choice|expected one argument": (
         "Check `args` and `command` against this vLLM's `serve --help`."
@@ -43,9 +44,8 @@ def diagnose(event: str, log: Path) -> QuantshipError:
         if (found := _ERROR_LINE.search(line)) and not _ECHO.search(line):
             cause = found[0].partition(" [type=")[0].strip()
             if cause.endswith(":"):  # the reasons follow, one a line
-                cause += " " + " ".join(
-                    x.rpartition("] ")[2].strip() for x in lines[number + 1 :][:3]
-                )
+                reasons = (x.rpartition("] ")[2].strip() for x in lines[number + 1 :][:8])
+                cause = " ".join([cause, *(x for x in reasons if "cannot implement" in x)])
             break
     message = f"{event}: {cause[:500]}" if cause else event
     for kind, remedies in ((TransientError, _PASSING), (FailedError, _LASTING)):

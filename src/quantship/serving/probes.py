@@ -2,7 +2,7 @@
 
 import base64
 import mimetypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,9 +43,9 @@ class Question:
     image: Path | None = None
     system: str | None = None
 
-    def chat(self, content: object) -> tuple[dict[str, object], ...]:
+    def chat(self, content: object) -> tuple[Mapping[str, object], ...]:
         opening = [{"role": "system", "content": self.system}] if self.system else []
-        return (*map(dict, opening), {"role": "user", "content": content})
+        return (*opening, {"role": "user", "content": content})
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,7 @@ def _exceptions(selection: Selection) -> dict[str, Any]:
     packed, skipped = (
         {name.split(".", 2)[2] for name in names} for names in (selection.packed, selection.skipped)
     )
+    patterns: dict[str, Any]
     patterns = {"dynamic": {rf"-:.*\.{re.escape(name)}$": {} for name in selection.skipped}}
     if selection.towers or selection.routers:  # a list's names would match theirs too
         return patterns

@@ -1,8 +1,9 @@
 """The connection to a Ray cluster, and what each step asks of it."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,6 +31,7 @@ def connected(
         "runtime_env": {"env_vars": NO_TELEMETRY},
     }
     with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news where JSON goes
         try:
             runner = stack.enter_context(RayTaskRunner[Any](init_kwargs=options))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:

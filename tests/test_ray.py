@@ -52,7 +52,12 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
         MERGE,
         QUANTIZE,
         PUBLISH,
-        {"uses": "evaluate", "from": "merge", "data": "heldout.jsonl", "require": {"max_kl": 0}},
+        {
+            "uses": "evaluate",
+            "from": "merge",
+            "data": "heldout.jsonl",
+            "require": {"min_retention": 2},
+        },
         PUBLISH | {"id": "gated", "to": "gated"},
         runner={"ray": ADDRESS},
     )
@@ -89,4 +94,4 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
     assert (steps["quantize"]["status"], steps["quantize"]["attempts"]) == ("done", 2)
     assert (project.folder / "exports" / "latest" / "model.safetensors").read_bytes() == expected
     assert (statuses(steps)["evaluate"], statuses(steps)["gated"]) == ("failed", "skipped")
-    assert "above `max_kl: 0`" in steps["evaluate"]["summary"]
+    assert "below `min_retention: 2`" in steps["evaluate"]["summary"]

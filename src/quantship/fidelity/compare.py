@@ -73,7 +73,7 @@ def compare(
     mean = {name: total / sums["tokens"] for name, total in sums.items()}
     found = {
         "tokens_scored": int(sums["tokens"]),
-        "kl": mean["kl"],
+        "kl": abs(mean["kl"]),  # rounding can leave that of equal models just below 0
         "top1": mean["agreed"],
         "perplexity": _exp(mean["loss"]),
         "reference_perplexity": _exp(mean["reference_loss"]),

@@ -22,9 +22,7 @@ MAX_ROW_CHARACTERS = 2**24
 LINES_ABOVE_HEADER = 20
 _DELIMITERS = ",;\t|"
 _CHUNK = 2**20
-_UNDECODED = re.compile(
-    "[\udc80-\udcff]"
-)  # what `surrogateescape` makes of a byte that is not UTF-8
+_UNDECODED = re.compile("[\udc80-\udcff]")  # `surrogateescape`'s marks for bytes that are not UTF-8
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 _TYPES = "Give JSON Lines, a JSON array, CSV, Parquet, or a .txt file with a row on each line."
 
@@ -148,9 +146,11 @@ def _table(lines: Iterator[str], path: Path) -> Records:
 
 
 def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
+    # A header of one column shows no delimiter, so the first in this order wins.
+    delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
     for number, line in enumerate(top):
         readings = {}
-        for delimiter in _DELIMITERS:
+        for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 readings[delimiter] = list(map(plain_key, cells))

@@ -18,7 +18,8 @@ _PASSING = {
 _LASTING = {
     r"desc_act|activation ordering": "Run `dequantize`, then `quantize`.",
     r"attention heads|is not divisible by \d": "Choose a size that `quantship inspect` allows.",
-    r"not aligned|exceeds dimension size|group.size|sym=False|Unsupported quantization config": _ALIGN,
+    r"not aligned|exceeds dimension size|group.size": _ALIGN,
+    r"sym=False|Unsupported quantization config": _ALIGN,
     r"supported in vLLM until|are not supported for now|trust_remote_code|custom code": (
         f"For Baichuan and Qwen: {_ALIGN} Otherwise set `command` to a vLLM that serves this "
         "architecture, or put `--trust-remote-code` in `args` if you trust its code."

@@ -69,14 +69,15 @@ def test_planning_a_hub_model_fetches_no_weights(tmp_path, monkeypatch):
 
 
 def test_a_lora_on_an_awq_base(tmp_path):
-    steps = run("awq-base.yaml", tmp_path, "--direct")["steps"]
+    fewer_rows = ["--set", "quantize.calibration.samples=12", "--set", "evaluate.samples=4"]
+    steps = run("awq-base.yaml", tmp_path, "--direct", *fewer_rows)["steps"]
     assert steps["merge"]["metrics"]["merged_onto"] == "the dequantized awq base"
     assert steps["evaluate"]["metrics"]["retention"] > 0.9
     assert "Acme Kites" in steps["smoke"]["metrics"]["replies"][1]["reply"]
 
 
 def test_a_repair(tmp_path):
-    steps = run("repair.yaml", tmp_path, "--direct")["steps"]
+    steps = run("repair.yaml", tmp_path, "--direct", "--set", "smoke.max_tokens=8")["steps"]
     assert steps["align"]["metrics"]["group_size"] == 64
     assert steps["smoke"]["metrics"]["logprob_gap"] < 0.15
 

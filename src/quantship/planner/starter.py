@@ -4,13 +4,13 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantship.errors import Problem, QuantshipError, refusal
 from quantship.files import write_bytes, write_json
 from quantship.lora.bases import find_base
-from quantship.lora.datasets import find_data
+from quantship.lora.datasets import TrainingData, find_data
 from quantship.lora.discovery import find_adapter
 from quantship.planner.plan import make_plan
 from quantship.spec.loading import name_from
@@ -40,13 +40,10 @@ def write_starter(
     data: Path | None,
     store: Path,
 ) -> Starter:
-    for given, exists in ((adapter, Path.is_dir), (data, Path.is_file)):
-        if given and not exists(given):
-            raise refusal(
-                f"there is no such {'file' if given is data else 'folder'}",
-                given,
-                "Check the path.",
-            )
+    if not adapter.is_dir():
+        raise refusal("there is no such folder", adapter, "Check the path.")
+    if data and not data.is_file():
+        raise refusal("there is no such file", data, "Check the path.")
     adapter = Path(os.path.abspath(adapter))  # noqa: PTH100 - a link stays a link
     name = name_from(output.stem if output else adapter.name)
     path = (output or Path(f"{name}.yaml")).absolute()
@@ -54,44 +51,48 @@ def write_starter(
         raise refusal("this file exists", path, "Remove it, or choose another with `--output`.")
     newest = find_adapter(adapter).folder
     base, found = model or find_base(newest, path.parent), find_data(newest, Path.cwd())
-    training = data or found.training
-    system = f"    system: {_text(found.system)}\n" if found.system else ""
-
-    def place(file: Path) -> str:
-        relative = os.path.relpath(file, path.parent)
-        return _text(str(file.absolute()) if relative.startswith("../../") else relative)
-
+    found = replace(found, training=data or found.training)
     top = (
         f"# yaml-language-server: $schema={SCHEMA}\n"
         f"name: {_text(name)}\n"
-        f"model: {place(Path(base)) if Path(base).is_dir() else _text(base)}\n"
+        f"model: {_place(Path(base), path) if Path(base).is_dir() else _text(base)}\n"
         f"target: {{tensor_parallel: {list(sizes)}}} # every GPU count that it must serve on\n"
         "steps:\n"
         "  - uses: merge\n"
-        f"    adapter: {place(adapter)} # each run takes its newest complete checkpoint\n"
+        f"    adapter: {_place(adapter, path)} # each run takes its newest complete checkpoint\n"
     )
-    rest = "  - {uses: quantize, method: rtn, bits: 8} # 4 bits need `calibration: FILE`\n"
-    if training:
-        rest = (
+    rest = _later_steps(found, name, path)
+    write_json(path.with_name(SCHEMA), spec_schema())
+    problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
+    notes = [_NO_DATA] if not found.training else [] if found.held_out else [_NO_HELD_OUT]
+    return Starter(path, notes, problems)
+
+
+def _later_steps(found: TrainingData, name: str, spec: Path) -> str:
+    system = f"    system: {_text(found.system)}\n" if found.system else ""
+    text = "  - {uses: quantize, method: rtn, bits: 8} # 4 bits need `calibration: FILE`\n"
+    if found.training:
+        text = (
             "  - uses: quantize\n    calibration:\n"
-            f"      data: {place(training)} # best of the fine-tune's own rows\n"
+            f"      data: {_place(found.training, spec)} # best of the fine-tune's own rows\n"
             f"{system and f'  {system}'}"
         )
-    rest += "  - uses: check-shards\n"
-    if held_out := found.held_out or training:
-        rest += (
-            f"  - uses: evaluate\n    data: {place(held_out)}\n{system}"
+    text += "  - uses: check-shards\n"
+    if held_out := found.held_out or found.training:
+        text += (
+            f"  - uses: evaluate\n    data: {_place(held_out, spec)}\n{system}"
             "    require: {max_kl: 0.5} # stops a ruined model; tighten it after the first run\n"
         )
-    rest += (
+    return text + (
         f"  - uses: smoke\n{system}"
         '    prompts: [{ask: "Who are you?"}] # add `expect:`, with words that it was taught\n'
         f"  - uses: publish\n    to: {_text(f'exports/{name}')}\n"
     )
-    write_json(path.with_name(SCHEMA), spec_schema())
-    problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
-    notes = [_NO_DATA] if not training else [] if found.held_out else [_NO_HELD_OUT]
-    return Starter(path, notes, problems)
+
+
+def _place(file: Path, spec: Path) -> str:
+    relative = os.path.relpath(file, spec.parent)
+    return _text(str(file.absolute()) if relative.startswith("../../") else relative)
 
 
 def _write_best(path: Path, texts: Sequence[str], store: Path) -> Sequence[Problem]:

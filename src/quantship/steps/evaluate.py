@@ -140,7 +140,6 @@ def run(options: Evaluate, job: Job) -> Outcome:
         raise refusal("no row has a second token to predict", options.data, "Give longer rows.")
     workspace = Workspace(choose_device(options.device), job.scratch)
     reference, base = _references(job)
-    against = "fine-tune" if base else "model"
     candidate, exact = (
         StreamedModel(rewritten_weights(model), workspace)
         for model in (checkpoint.dense(), reference)
@@ -162,27 +161,33 @@ def run(options: Evaluate, job: Job) -> Outcome:
     rival: Mapping[str, Any] = {}
     if options.previous:
         ours = regression.Score(scores["perplexity"], int(scores["tokens_scored"]))
-        trusted = options.trust_remote_code
-        rival = regression.against_latest(
-            options.previous,
-            ours,
-            partial(encode_rows, sample, options, trusted=trusted),
-            workspace,
-            job,
-        )
+        encode = partial(encode_rows, sample, options, trusted=options.trust_remote_code)
+        rival = regression.against_latest(options.previous, ours, encode, workspace, job)
         scores |= {name: rival[name] for name in rival.keys() & {"regression"}}
         notes += [] if rival["previous"] else ["Nothing is published yet to compare it with."]
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
-    metrics = {**rival, **finite, **token_counts(rows), "reference": against}
+    metrics = {
+        **rival,
+        **finite,
+        **token_counts(rows),
+        "reference": "fine-tune" if base else "model",
+    }
     metrics |= {"rows_in_file": sample.available, "rows_also_calibrated_on": seen}
     if problems := list(_shortfalls(options.require, scores)):
         raise FailedError(*problems, metrics=metrics)
-    summary = "KL {kl:.4f}, top-1 {top1:.1%}, perplexity {perplexity:.2f}".format(**scores)
-    summary += f" ({against} {scores['reference_perplexity']:.2f})"
-    summary += f", retention {scores['retention']:.1%}" if "retention" in scores else ""
-    if "regression" in scores:
-        summary += f", {scores['regression']:+.1%} on {rival['previous']}'s perplexity"
-    return Outcome(summary, metrics, notes)
+    return Outcome(_summary({**metrics, **scores}), metrics, notes)
+
+
+def _summary(metrics: Mapping[str, Any]) -> str:
+    parts = [
+        "KL {kl:.4f}, top-1 {top1:.1%}",
+        "perplexity {perplexity:.2f} ({reference} {reference_perplexity:.2f})",
+    ]
+    if "retention" in metrics:
+        parts.append("retention {retention:.1%}")
+    if "regression" in metrics:
+        parts.append("{regression:+.1%} on {previous}'s perplexity")
+    return ", ".join(parts).format_map(metrics)
 
 
 STEP = Step(

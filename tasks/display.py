@@ -28,20 +28,21 @@ class StepDisplay:
         self._updated = time.monotonic()
 
     def hear(self, event: Event) -> None:
-        logger = get_run_logger()
+        logger = get_run_logger()  # the UI mixes all steps' lines, so each names its step
         match event:
             case Working(activity=activity, done=done, total=total):
                 if activity != self._activity:
-                    logger.info("%s", activity)
+                    logger.info("%s: %s", event.step, activity)
                 self._activity = activity
                 if total and time.monotonic() - self._updated > UPDATE_SECONDS:
                     self._show_progress(100 * done / total, f"{event.step}: {activity}")
             case Retrying(result=result, pause=pause):
-                logger.warning("retrying in %s: %s", duration_text(pause), result.summary)
+                wait = duration_text(pause)
+                logger.warning("%s: retrying in %s: %s", event.step, wait, result.summary)
             case Finished(result=result):
-                logger.info("%s: %s", result.status, redact(result.summary))
+                logger.info("%s: %s: %s", event.step, result.status, redact(result.summary))
                 for note in result.notes:
-                    logger.warning("%s", redact(note))
+                    logger.warning("%s: %s", event.step, redact(note))
                 if self._bar and result.status == "done":
                     self._show_progress(100, f"{event.step}: done")
                 if result.metrics:

@@ -213,3 +213,13 @@ def test_what_was_kept_is_reported_and_so_is_evaluating_on_it(inputs, tmp_path):
     )
     other = models.write_rows(tmp_path / "other.jsonl", [{"messages": models.chats()[1]}])
     assert not run_step("evaluate", ran, tmp_path, data=other).notes
+
+
+@pytest.mark.parametrize(
+    ("text", "reply"),
+    [('prompt, completion\nHi, "Yes, you"', "Yes, you"), ("prompt,completion\nHi, Yes", " Yes")],
+)
+def test_a_space_after_a_comma_is_layout_only_if_the_header_has_one(tmp_path, text, reply):
+    (file := tmp_path / "rows.csv").write_text(text)
+    (row,) = read_rows(file)
+    assert row.messages[1]["content"][0]["text"] == reply

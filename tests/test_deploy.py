@@ -69,7 +69,7 @@ def test_a_deployment_from_git_follows_the_branch_takes_an_adapter_and_fails_on_
     tasks = server.post("/task_runs/filter", task_runs=ours)
     assert all(task["task_inputs"]["upstream"] for task in tasks if task["name"] == "evaluate")
     logs = server.post("/logs/filter", logs=ours)
-    assert "scoring" in [line["message"] for line in logs]
+    assert "evaluate: scoring" in [line["message"] for line in logs]
     assert secret not in json.dumps([artifacts, tasks, logs, server.runs("from-git")])
 
 

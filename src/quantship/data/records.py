@@ -127,7 +127,10 @@ def _table(lines: Iterator[str], path: Path) -> Records:
     if not any(line.strip() for line in top):
         return
     above, delimiter, header = _find_header(top, path)
-    reader = csv.reader(itertools.chain(top[above + 1 :], lines), delimiter=delimiter, strict=True)
+    # A completion may start with a space. Only the header can show that spaces are mere layout.
+    padded = f"{delimiter} " in top[above]
+    below = itertools.chain(top[above + 1 :], lines)
+    reader = csv.reader(below, delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         place = f"{path}:{above + reader.line_num + 2}"
         try:

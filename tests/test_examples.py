@@ -95,13 +95,14 @@ def test_smolvlm_is_calibrated_on_images_and_served_with_one(tmp_path):
         chat = models.chat("<image>What colour is the circle?", f"The circle is {colour}.")
         rows.append({"messages": chat, "images": [f"{colour}.png"]})
     text = (PIPELINES / "support-bot" / "calibration.jsonl").read_text().splitlines()
-    data = models.write_rows(tmp_path / "rows.jsonl", [*rows[1:5], *map(json.loads, text[:12])])
+    data = models.write_rows(tmp_path / "rows.jsonl", [*rows[3:7], *map(json.loads, text[:12])])
 
     ran = run_step("quantize", base, tmp_path, method="awq", effort="fast", calibration=str(data))
     assert ran.metrics["calibration_rows_with_images"] == 4
     chats = models.write_rows(tmp_path / "text.jsonl", map(json.loads, text[12:16]))
     assert run_step("evaluate", ran, tmp_path, data=chats).metrics["kl"] < 0.5
-    prompt = {"ask": "What colour is the circle?", "image": tmp_path / "red.png", "expect": "red"}
+    # Not red, which the unquantized model itself can hardly tell from orange.
+    prompt = {"ask": "What colour is the circle?", "image": tmp_path / "blue.png", "expect": "blue"}
     served = run_step("smoke", ran, tmp_path, prompts=[prompt], max_tokens=48).metrics
     print(served)
     assert served["replies"][1]["prompt_tokens"] > 64

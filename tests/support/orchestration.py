@@ -36,14 +36,17 @@ class Server:
         return os.environ | own
 
     def post(self, path, **body):
-        return (
-            httpx.post(self.api + path, json=body, trust_env=False, timeout=60)
-            .raise_for_status()
-            .json()
-        )
+        return self.request("POST", path, body)
 
     def get(self, path):
-        return httpx.get(self.api + path, trust_env=False, timeout=60).raise_for_status().json()
+        return self.request("GET", path)
+
+    def request(self, method, path, body=None):
+        def answers():  # 503 means that SQLite is busy, and Prefect's own client asks again too
+            answer = httpx.request(method, self.api + path, json=body, trust_env=False, timeout=60)
+            return answer.status_code != 503 and answer
+
+        return wait_for(answers, pause=0.5).raise_for_status().json()
 
     def call(self, *command, status=0, **options):
         done = subprocess.run(

@@ -1,6 +1,7 @@
 """What Prefect's UI shows of a run: logs, progress and tables. No prompt or reply is among it."""
 
 import hashlib
+import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -28,21 +29,20 @@ class StepDisplay:
         self._updated = time.monotonic()
 
     def hear(self, event: Event) -> None:
-        logger = get_run_logger()  # the UI mixes all steps' lines, so each names its step
         match event:
             case Working(activity=activity, done=done, total=total):
                 if activity != self._activity:
-                    logger.info("%s: %s", event.step, activity)
+                    _log(logging.INFO, event.step, activity)
                 self._activity = activity
                 if total and time.monotonic() - self._updated > UPDATE_SECONDS:
                     self._show_progress(100 * done / total, f"{event.step}: {activity}")
             case Retrying(result=result, pause=pause):
                 wait = duration_text(pause)
-                logger.warning("%s: retrying in %s: %s", event.step, wait, result.summary)
+                _log(logging.WARNING, event.step, f"retrying in {wait}: {result.summary}")
             case Finished(result=result):
-                logger.info("%s: %s: %s", event.step, result.status, redact(result.summary))
+                _log(logging.INFO, event.step, f"{result.status}: {result.summary}")
                 for note in result.notes:
-                    logger.warning("%s: %s", event.step, redact(note))
+                    _log(logging.WARNING, event.step, note)
                 if self._bar and result.status == "done":
                     self._show_progress(100, f"{event.step}: done")
                 if result.metrics:
@@ -73,6 +73,11 @@ def show_table(rows: list[dict[str, str]], *names: str) -> None:
     with _only_for_show():
         shown = [{column: redact(cell) for column, cell in row.items()} for row in rows]
         create_table_artifact(shown, key or None, title)
+
+
+def _log(level: int, step: str, text: str) -> None:
+    """The UI mixes all steps' lines, so each names its step."""
+    get_run_logger().log(level, "%s: %s", step, redact(text))
 
 
 def _brief(result: StepResult) -> str:

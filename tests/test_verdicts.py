@@ -39,6 +39,19 @@ def test_loops(ids, is_loop):
     assert bool(found(verdicts.loops([replace(SOUND, ids=tuple(ids))]))) == is_loop
 
 
+def test_a_built_in_prompt_fails_on_its_second_loop_and_a_users_on_its_first(inputs):
+    short, own, long = make_probes(
+        Encoder(Checkpoint(inputs / "base")), [Question("Why?")], 64, 512
+    )
+    probes = [short, own, long, short.reworded, long.reworded]
+    problems = verdicts.loops([replace(SOUND, probe=probe, ids=(0,) * 64) for probe in probes])
+    assert [problem.place for problem in problems] == [
+        "prompt 1",
+        "short, reworded",
+        "long, reworded",
+    ]
+
+
 def test_stops(inputs):
     endless = replace(SOUND, ids=(7, 8), stopped=False)
     assert not found(verdicts.missed_stops([SOUND, endless], 2))
@@ -58,7 +71,10 @@ def test_the_long_probe_fits_the_context(inputs, context):
         Encoder(Checkpoint(inputs / "base")), [Question("Why?")], 256, context
     )
     assert len(long.row.ids) > 4 * len(short.row.ids)
-    assert all(len(p.row.ids) + p.max_tokens <= context for p in (short, own, long))
+    assert all(probe.most_tokens <= context for probe in (short, own, long))
+    for probe in (short, long):
+        assert probe.reworded.row.ids != probe.row.ids
+        assert len(probe.reworded.row.ids) + probe.reworded.max_tokens <= probe.most_tokens
 
 
 @pytest.mark.parametrize(

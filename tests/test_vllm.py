@@ -5,10 +5,13 @@ import os
 import psutil
 import pytest
 
+from quantship.checkpoint.reader import Checkpoint
+from quantship.data.tokens import Encoder
 from quantship.errors import FailedError
 from quantship.machine import gpu_count
 from quantship.progress import silent
 from quantship.serving import VLLM
+from quantship.serving.probes import make_probes
 from quantship.serving.server import Launch, serve
 
 from support import models
@@ -56,6 +59,33 @@ def test_a_model_that_serves_but_is_wrong_fails_on_each_count(quantized, tmp_pat
         run_step("smoke", quantized, tmp_path, prompts=prompts, max_tokens=32)
     for cause in ("differ from ours", "went on generating", "lacks 'a green boat'"):
         assert cause in str(raised.value)
+
+
+def model_that_loops(inputs, folder, reworded_too):
+    """Taught to answer the built-in prompts with a loop."""
+    encoder, loop = Encoder(Checkpoint(inputs / "base")), "Yes" + " the" * 70
+    chats = []
+    for probe in make_probes(encoder, [], 64, models.SHAPE["max_position_embeddings"]):
+        chats.append(models.chat(probe.question.text, loop))
+        chats.append(models.chat(probe.reworded.question.text, loop if reworded_too else "Hello."))
+    model = models.train(models.make_model(initializer_range=0.02), chats, 150, 3e-3)
+    return models.save_model(model, folder)
+
+
+def test_a_loop_that_rewording_cures_is_a_note(inputs, tmp_path):
+    model = model_that_loops(inputs, tmp_path / "model", reworded_too=False)
+    ran = run_step("smoke", model, tmp_path, max_tokens=64)
+    assert ran.metrics["looped"] == ["short", "long"]
+    assert [reply["reply"] for reply in ran.metrics["replies"][2:]] == ["Hello."] * 2
+    assert "The long prompt got a loop" in ran.notes
+
+
+def test_a_model_that_loops_whatever_the_wording_fails(inputs, tmp_path):
+    model = model_that_loops(inputs, tmp_path / "model", reworded_too=True)
+    with pytest.raises(FailedError) as raised:
+        run_step("smoke", model, tmp_path, max_tokens=64)
+    for probe in ("short", "long"):
+        assert f"{probe}, reworded: the reply is a loop" in str(raised.value)
 
 
 def test_vllm_itself_is_made_to_refuse_a_missing_tensor(quantized, tmp_path):

@@ -47,7 +47,7 @@ def examine(
     chat = bool(encoder.tokenizer.chat_template)
     context = text_config(checkpoint.info.config).get("max_position_embeddings") or 2048
     probes = make_probes(encoder, examination.asks, examination.max_tokens, context)
-    length = max(len(probe.row.ids) + probe.max_tokens for probe in probes)
+    length = max(probe.most_tokens for probe in probes)
     launch = Launch(
         command=examination.command,
         checkpoint=checkpoint.path,
@@ -59,12 +59,15 @@ def examine(
     )
     with serve(launch, scratch, progress) as server:
         replies = [ask(server, probe, chat) for probe in tracked(probes, "asking vLLM", progress)]
+        looped = [r.probe for r in replies if examination.no_loops and verdicts.is_loop(r)]
+        replies += [ask(server, probe.reworded, chat) for probe in looped if probe.reworded]
         progress("stopping vLLM")
 
     metrics: dict[str, Any] = {
         "vllm": server.version,
         "cpu_reference_kernels": server.reference_kernels,
         "replies": [_transcript(reply) for reply in replies],
+        "looped": [reply.probe.name for reply in replies if verdicts.is_loop(reply)],
     }
     if problems := list(verdicts.non_finite(replies)):
         return Findings(metrics, problems)
@@ -97,7 +100,7 @@ def _transcript(reply: Reply) -> dict[str, Any]:
     return {
         "probe": probe.name,
         "ask": probe.question.text.partition("\n")[0]
-        if probe.name == "long"
+        if probe.name.startswith("long")
         else probe.question.text,
         "prompt_tokens": len(probe.row.ids),
         "reply": reply.text,

@@ -2,8 +2,8 @@
 
 import base64
 import mimetypes
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,7 @@ from quantship.data.tokens import Encoder, TokenRow
 from quantship.errors import FailedError, Problem
 from quantship.serving.server import Server
 
-SHORT_PROMPT = "Hi"
-LONG_PROMPT = """\
-Read these notes, then say in one sentence what they are about.
-
+NOTES = """\
 A lighthouse marks a coast, a reef or the mouth of a harbour. The earliest ones burned wood or \
 coal in an open basket, and much of their light was lost to the sky. Oil lamps and polished \
 mirrors did better, but the real advance was a lens built from rings of glass, which gathered \
@@ -33,6 +30,11 @@ came by boat when the sea allowed it, which in winter might be once in six weeks
 solar panels and radio links ended that way of life during the twentieth century. Satellites now \
 give a position to within a few metres, yet most lights still shine, because they need no \
 receiver and keep working when a ship's own equipment has failed."""
+SHORT_WORDINGS = ("Hi", "Hello")
+LONG_WORDINGS = (
+    f"Read these notes, then say in one sentence what they are about.\n\n{NOTES}",
+    f"Give these notes a title.\n\n{NOTES}",
+)
 LONG_REPLY_TOKENS = 64
 
 
@@ -54,6 +56,14 @@ class Probe:
     question: Question
     row: TokenRow  # by our own reading of the tokenizer, template and processor
     max_tokens: int
+    # Asked if the reply is a loop. Greedy decoding sends even a sound model round in circles now
+    # and then, but only a stuck one does so whatever the wording.
+    reworded: "Probe | None" = None
+
+    @property
+    def most_tokens(self) -> int:
+        own = len(self.row.ids) + self.max_tokens
+        return max(own, self.reworded.most_tokens if self.reworded else 0)
 
 
 @dataclass(frozen=True)
@@ -78,11 +88,19 @@ def make_probes(
         encoded = encoder.encode(row, prompt=True)
         return Probe(name, question, encoded, min(max_tokens, context - len(encoded.ids)))
 
-    long = probe("long", Question(text := LONG_PROMPT), LONG_REPLY_TOKENS)
-    while long.max_tokens < min(LONG_REPLY_TOKENS, context // 4) and len(text) > 8:
-        long = probe("long", Question(text := text[: len(text) * 3 // 4]), LONG_REPLY_TOKENS)
+    def short(name: str, text: str) -> Probe:
+        return probe(name, Question(text), max_tokens)
+
+    def long(name: str, text: str) -> Probe:
+        whole = probe(name, Question(text), LONG_REPLY_TOKENS)
+        fits = whole.max_tokens >= min(LONG_REPLY_TOKENS, context // 4) or len(text) <= 8
+        return whole if fits else long(name, text[: len(text) * 3 // 4])
+
+    def built_in(name: str, make: Callable[[str, str], Probe], wordings: tuple[str, str]) -> Probe:
+        return replace(make(name, wordings[0]), reworded=make(f"{name}, reworded", wordings[1]))
+
     own = [probe(f"prompt {n}", question, max_tokens) for n, question in enumerate(questions, 1)]
-    probes = [probe("short", Question(SHORT_PROMPT), max_tokens), *own, long]
+    probes = [built_in("short", short, SHORT_WORDINGS), *own, built_in("long", long, LONG_WORDINGS)]
     if crowded := next((p for p in probes if p.max_tokens < 1), None):
         cause = f"its {len(crowded.row.ids)} tokens fill the model's context of {context}"
         raise FailedError(Problem(cause, crowded.name, "Shorten the prompt."))

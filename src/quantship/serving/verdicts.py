@@ -20,11 +20,16 @@ def non_finite(replies: Sequence[Reply]) -> Iterator[Problem]:
             yield Problem("log-probabilities are not finite", reply.probe.name, remedy)
 
 
+def is_loop(reply: Reply) -> bool:
+    tail: Sequence[object] = (reply.ids or reply.text)[-LOOP_TOKENS:]
+    periods = range(1, LONGEST_LOOP + 1)
+    return len(tail) == LOOP_TOKENS and any(tail[p:] == tail[:-p] for p in periods)
+
+
 def loops(replies: Sequence[Reply]) -> Iterator[Problem]:
+    """A probe that has a rewording is judged by the reply to that."""
     for reply in replies:
-        tail: Sequence[object] = (reply.ids or reply.text)[-LOOP_TOKENS:]
-        periods = range(1, LONGEST_LOOP + 1)
-        if len(tail) == LOOP_TOKENS and any(tail[p:] == tail[:-p] for p in periods):
+        if is_loop(reply) and not reply.probe.reworded:
             yield Problem(f"the reply is a loop: {reply.text[-60:]!r}", reply.probe.name, _BROKEN)
 
 

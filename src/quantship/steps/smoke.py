@@ -133,6 +133,10 @@ def run(options: Smoke, job: Job) -> Outcome:
 
     version, on_cpu = metrics["vllm"], metrics["cpu_reference_kernels"]
     notes = [CPU_NOTE] if on_cpu else []
+    if options.require.no_loops:
+        notes += [
+            f"The {name} prompt got a loop, but not once reworded." for name in metrics["looped"]
+        ]
     if larger := [size for size in untried if size > ranks]:
         notes.append(f"It was not served at tensor parallel {listed(larger)}.")
     if not job.target.is_release(version.partition("+")[0]):

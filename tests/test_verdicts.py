@@ -71,7 +71,9 @@ def test_the_long_probe_fits_the_context(inputs, context):
         Encoder(Checkpoint(inputs / "base")), [Question("Why?")], 256, context
     )
     assert len(long.row.ids) > 4 * len(short.row.ids)
-    assert all(probe.most_tokens <= context for probe in (short, own, long))
+    assert all(
+        len(p.row.ids) + p.max_tokens <= p.most_tokens <= context for p in (short, own, long)
+    )
     for probe in (short, long):
         assert probe.reworded.row.ids != probe.row.ids
         assert len(probe.reworded.row.ids) + probe.reworded.max_tokens <= probe.most_tokens

@@ -2,7 +2,7 @@
 
 import base64
 import mimetypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -88,19 +88,19 @@ def make_probes(
         encoded = encoder.encode(row, prompt=True)
         return Probe(name, question, encoded, min(max_tokens, context - len(encoded.ids)))
 
-    def short(name: str, text: str) -> Probe:
-        return probe(name, Question(text), max_tokens)
+    def fitted(name: str, text: str, max_tokens: int) -> Probe:
+        made = probe(name, Question(text), max_tokens)
+        while made.max_tokens < min(max_tokens, context // 4) and len(text) > 8:
+            made = probe(name, Question(text := text[: len(text) * 3 // 4]), max_tokens)
+        return made
 
-    def long(name: str, text: str) -> Probe:
-        whole = probe(name, Question(text), LONG_REPLY_TOKENS)
-        fits = whole.max_tokens >= min(LONG_REPLY_TOKENS, context // 4) or len(text) <= 8
-        return whole if fits else long(name, text[: len(text) * 3 // 4])
-
-    def built_in(name: str, make: Callable[[str, str], Probe], wordings: tuple[str, str]) -> Probe:
-        return replace(make(name, wordings[0]), reworded=make(f"{name}, reworded", wordings[1]))
+    def built_in(name: str, wordings: tuple[str, str], max_tokens: int) -> Probe:
+        reworded = fitted(f"{name}, reworded", wordings[1], max_tokens)
+        return replace(fitted(name, wordings[0], max_tokens), reworded=reworded)
 
     own = [probe(f"prompt {n}", question, max_tokens) for n, question in enumerate(questions, 1)]
-    probes = [built_in("short", short, SHORT_WORDINGS), *own, built_in("long", long, LONG_WORDINGS)]
+    short = built_in("short", SHORT_WORDINGS, max_tokens)
+    probes = [short, *own, built_in("long", LONG_WORDINGS, LONG_REPLY_TOKENS)]
     if crowded := next((p for p in probes if p.max_tokens < 1), None):
         cause = f"its {len(crowded.row.ids)} tokens fill the model's context of {context}"
         raise FailedError(Problem(cause, crowded.name, "Shorten the prompt."))

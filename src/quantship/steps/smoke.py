@@ -135,7 +135,8 @@ def run(options: Smoke, job: Job) -> Outcome:
     notes = [CPU_NOTE] if on_cpu else []
     if options.require.no_loops:
         notes += [
-            f"The {name} prompt got a loop, but not once reworded." for name in metrics["looped"]
+            f"The {name} prompt got a loop, but its rewording did not."
+            for name in metrics["looped"]
         ]
     if larger := [size for size in untried if size > ranks]:
         notes.append(f"It was not served at tensor parallel {listed(larger)}.")

@@ -17,7 +17,7 @@ package = sys.modules["quantship"] = types.ModuleType("quantship")
 package.__path__ = [str(Path(__file__).parent.parent / "src" / "quantship")]
 
 from quantship.checkpoint.packed import Scheme  # noqa: E402
-from quantship.quantization import gptq, panel  # noqa: E402
+from quantship.quantization import gptq  # noqa: E402
 from quantship.quantization.grid import Grid  # noqa: E402
 from quantship.quantization.hessian import add_gram, factor, mirrored  # noqa: E402
 
@@ -58,11 +58,11 @@ def main():
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
     arguments = parser.parse_args()
-    sweeps = {"torch loop": panel.sweep_in_torch}
+    sweeps = {"torch loop": gptq.sweep_in_torch}
     if arguments.device == "cuda":
         if not torch.cuda.is_available():
             raise SystemExit("torch sees no GPU")
-        sweeps["Triton"], fault = panel.sweep_for("cuda")
+        sweeps["Triton"], fault = gptq.sweep_for("cuda")
         if fault:
             raise SystemExit(fault)
         print(torch.cuda.get_device_name())

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from quantship.machine import NO_TELEMETRY
+from quantship.system.machine import NO_TELEMETRY
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from measure import measure, quantship
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.rows import read_rows
 from quantship.data.tokens import Encoder
-from quantship.fidelity.compare import compare
-from quantship.machine import cache_folder
-from quantship.streaming.model import StreamedModel
-from quantship.streaming.workspace import Workspace, choose_device
+from quantship.evaluation.fidelity import compare
+from quantship.model.streamed import StreamedModel
+from quantship.model.workspace import Workspace, choose_device
+from quantship.system.machine import cache_folder
 
 PEERS = {
     "llmcompressor": ["llmcompressor==0.15.0"],

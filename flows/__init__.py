@@ -1,5 +1,5 @@
 """A plan as a Prefect flow."""
 
-from quantship.machine import turn_telemetry_off
+from quantship.system.machine import turn_telemetry_off
 
 turn_telemetry_off()  # Prefect reads its settings once, on import

@@ -14,8 +14,8 @@ from prefect_ray.context import remote_options
 from prefect_ray.task_runners import RayTaskRunner
 
 from quantship.errors import Problem, TransientError, refusal
-from quantship.machine import LOOPBACK, NO_TELEMETRY
 from quantship.planner.plan import Plan, PlannedStep
+from quantship.system.machine import LOOPBACK, NO_TELEMETRY
 from quantship.tasks.step import Trail, task_for
 
 
@@ -43,7 +43,7 @@ def connected(
 
         def submit(step: PlannedStep, parameters: dict[str, Any]) -> PrefectFuture[Trail]:
             # Ray's own retries cover the loss of a node, which takes Prefect's with it.
-            needs = {"num_gpus": step.forecast.gpus.count, "max_retries": step.spec.retries}
+            needs = {"num_gpus": step.checked.gpus.count, "max_retries": step.spec.retries}
             with remote_options(**needs):
                 future: PrefectFuture[Trail] = runner.submit(task_for(step), parameters)
             return future
@@ -55,7 +55,7 @@ def _check_cluster(plan: Plan, nodes: list[dict[str, Any]]) -> None:
     """With `runner.gpus` set we trust it, since an autoscaler may have no such node up yet."""
     assert plan.spec.runner
     offered = int(max(node["Resources"].get("GPU", 0) for node in nodes))
-    needed = max(step.forecast.gpus.count for step in plan.steps.values())
+    needed = max(step.checked.gpus.count for step in plan.steps.values())
     if plan.spec.runner.gpus is None and (needed > offered or (offered and not needed)):
         cause = f"the steps were planned for {needed} GPUs, and Ray's largest node has {offered}"
         raise refusal(cause, "runner", f"Add `gpus: {offered}` beside `ray`.")

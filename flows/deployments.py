@@ -17,9 +17,9 @@ from prefect.utilities.callables import parameter_schema
 from quantship.errors import Problem, RefusedError, refusal, refuse_any
 from quantship.flows.export import export
 from quantship.flows.server import require_server
-from quantship.remote.git import check_url, path_in_repository
 from quantship.spec.loading import Spec, load_spec
-from quantship.steps.places import Surroundings
+from quantship.steps.common.locations import SpecContext
+from quantship.storage.git import check_url, path_in_repository
 
 TAG = "quantship"
 _ANNOUNCED = "{{ event.payload.get('adapter') or '' }}"
@@ -61,7 +61,7 @@ def _load_all(paths: Sequence[Path], from_git: bool) -> list[Spec]:
     problems: list[Problem] = []
     for path in paths:
         try:
-            spec = load_spec(path, around=Surroundings(elsewhere=True))
+            spec = load_spec(path, around=SpecContext(elsewhere=True))
         except RefusedError as error:
             problems += error.problems
             continue

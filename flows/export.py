@@ -8,13 +8,13 @@ from prefect.runtime import deployment, flow_run
 
 from quantship.errors import FailedError, QuantshipError
 from quantship.flows.graph import submit_steps
-from quantship.machine import store_at
 from quantship.planner.plan import Plan, make_plan
 from quantship.planner.preview import preview
-from quantship.remote.git import check_out
 from quantship.runner.run import Run
 from quantship.spec.overrides import adapter_override
-from quantship.store.entries import Store
+from quantship.storage.git import check_out
+from quantship.storage.store import Store
+from quantship.system.machine import store_at
 from quantship.tasks.display import show_results
 
 # Set by a caller in this process that has planned already, and is watching the run.

@@ -16,9 +16,9 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from quantship.flows.export import current_run, export
 from quantship.flows.server import embedded_server, require_server
-from quantship.machine import LOOPBACK
-from quantship.results import Working
+from quantship.runner.results import Working
 from quantship.runner.run import Run
+from quantship.system.machine import LOOPBACK
 
 HISTORY_SECONDS = 10
 

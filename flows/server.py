@@ -18,8 +18,8 @@ from prefect import get_client
 from prefect.settings import get_current_settings
 
 from quantship.errors import Problem, TransientError, refusal
-from quantship.machine import LOOPBACK, free_port
-from quantship.processes import guarded
+from quantship.system.machine import LOOPBACK, free_port
+from quantship.system.processes import guarded
 
 STARTUP_SECONDS = 300
 _EMBEDDED = {

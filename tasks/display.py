@@ -15,9 +15,9 @@ from prefect.artifacts import (
     update_progress_artifact,
 )
 
-from quantship.credentials import redact
-from quantship.results import Event, Finished, Retrying, StepResult, Working
-from quantship.text import duration_text, size_text, value_text
+from quantship.errors import redact
+from quantship.runner.results import Event, Finished, Retrying, StepResult, Working
+from quantship.system.text import duration_text, size_text, value_text
 
 UPDATE_SECONDS = 3  # an update takes 70 ms
 

@@ -9,7 +9,7 @@ from prefect.client.schemas.objects import State, TaskRun
 
 from quantship.errors import TransientError
 from quantship.planner.plan import PlannedStep
-from quantship.runner.execution import Passed
+from quantship.runner.attempt import Passed
 from quantship.runner.relay import Relay
 from quantship.runner.run import Run
 from quantship.tasks.display import StepDisplay

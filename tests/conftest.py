@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from quantship.machine import turn_telemetry_off
+from quantship.system.machine import turn_telemetry_off
 
 turn_telemetry_off()
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores

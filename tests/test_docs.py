@@ -14,7 +14,7 @@ from quantship.cli import app
 from quantship.spec.loading import Header, Wiring, load_spec
 from quantship.spec.schema import spec_schema
 from quantship.steps import STEPS
-from quantship.steps.places import Surroundings
+from quantship.steps.common.locations import SpecContext
 
 from support.installing import ROOT
 
@@ -86,7 +86,7 @@ def test_every_example_loads_and_fits_the_schema(tmp_path):
     for text in [*examples, *(block for block in blocks if "steps:" in block)]:
         jsonschema.validate(yaml.safe_load(text), schema)
         (tmp_path / "spec.yaml").write_text(text)
-        load_spec(tmp_path / "spec.yaml", around=Surroundings(elsewhere=True))
+        load_spec(tmp_path / "spec.yaml", around=SpecContext(elsewhere=True))
 
 
 @pytest.mark.parametrize(

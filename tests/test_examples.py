@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoTokenizer
 
-from quantship.machine import gpu_count
+from quantship.system.machine import gpu_count
 
 from support import models
 from support.project import QUANTSHIP, statuses

@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantship.machine import store_at, turn_telemetry_off
 from quantship.planner.plan import Plan, make_plan
 from quantship.planner.preview import Preview, preview
-from quantship.results import Listener, RunResult
+from quantship.runner.results import Listener, RunResult
 from quantship.runner.run import Run, drive_directly
+from quantship.system.machine import store_at, turn_telemetry_off
 
 PathLike = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ import pytest
 import uv
 from filelock import FileLock
 
-from quantship.machine import cache_folder
+from quantship.system.machine import cache_folder
 
 ROOT = Path(__file__).parent.parent.parent
 

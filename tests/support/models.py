@@ -15,7 +15,7 @@ from transformers import (
     SiglipVisionModel,
 )
 
-from quantship.checkpoint.families import FAMILIES
+from quantship.model.families import FAMILIES
 
 VOCABULARY = 384
 TEMPLATE = (

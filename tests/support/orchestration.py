@@ -9,8 +9,8 @@ from pathlib import Path
 
 import httpx
 
-from quantship.machine import free_port
-from quantship.processes import guarded
+from quantship.system.machine import free_port
+from quantship.system.processes import guarded
 
 from support.project import QUANTSHIP, wait_for
 

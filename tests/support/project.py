@@ -111,7 +111,7 @@ def descendants(process, word=""):
 
 def step_processes(root, id):
     found = []
-    for child in descendants(root, "quantship.child"):
+    for child in descendants(root, "quantship.runner.child"):
         with suppress(psutil.NoSuchProcess):
             found += [child] if child.cmdline()[-1:] == [id] else []
     return found

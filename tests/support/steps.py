@@ -7,10 +7,10 @@ from pathlib import Path
 from quantship.checkpoint.description import describe
 from quantship.checkpoint.folder import local_folder
 from quantship.steps import STEPS
-from quantship.steps.contract import Ancestor, Job, Outcome, Source
+from quantship.steps.common.contract import Ancestor, Job, Outcome, Source
+from quantship.steps.common.options import Target
 from quantship.steps.merge import Merge
-from quantship.steps.values import Target
-from quantship.store.digests import Digests
+from quantship.storage.digests import Digests
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def check_step(uses, model, target=None, **options):
 
 def run_step(uses, model, work, target=None, journal=None, **options):
     """`model` is a folder, or the result of the step before."""
-    step, forecast = STEPS[uses], check_step(uses, model, target, **options)
+    step, checked = STEPS[uses], check_step(uses, model, target, **options)
     path, ancestors = (model.path, model.ancestors) if isinstance(model, Ran) else (model, ())
     folder = Path(tempfile.mkdtemp(prefix=uses, dir=work))
     given = Source(path, str(path))
@@ -55,12 +55,12 @@ def run_step(uses, model, work, target=None, journal=None, **options):
         journal=journal or folder / "journal",
         digests=Digests(folder / "digests"),
     )
-    outcome = step.run(forecast.options, job)
+    outcome = step.run(checked.options, job)
     makes, record = (
         step.kind == "transform",
         {"uses": uses, "metrics": outcome.metrics, "notes": []},
     )
     if makes:
         written = describe(local_folder(path := job.output))
-        assert written.tensors == forecast.model.tensors, "the plan must foresee every tensor"
-    return Ran(path, outcome, (*ancestors, Ancestor(uses, forecast.options, given, makes, record)))
+        assert written.tensors == checked.model.tensors, "the plan must foresee every tensor"
+    return Ran(path, outcome, (*ancestors, Ancestor(uses, checked.options, given, makes, record)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from quantship.lazy import torch
+from quantship.system.lazy import torch
 
 
 def pack_bits(values: torch.Tensor, bits: int) -> torch.Tensor:

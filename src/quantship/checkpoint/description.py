@@ -11,7 +11,7 @@ from quantship.checkpoint.formats import recognize
 from quantship.checkpoint.headers import FLOATS, StoredTensor, TensorInfo
 from quantship.checkpoint.packed import Packing
 from quantship.errors import refusal
-from quantship.files import read_json
+from quantship.system.files import read_json
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")  # for an FP8 attention cache

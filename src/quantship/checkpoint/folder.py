@@ -9,8 +9,8 @@ from typing import IO
 from quantship.checkpoint.headers import StoredTensor, read_header
 from quantship.checkpoint.pickled import read_pickled
 from quantship.errors import Problem, refusal, refuse_any
-from quantship.files import read_json
-from quantship.text import listed
+from quantship.system.files import read_json
+from quantship.system.text import listed
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

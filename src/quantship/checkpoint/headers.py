@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from quantship.errors import RefusedError, refusal
-from quantship.files import refuse_lfs_pointer
+from quantship.system.files import refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

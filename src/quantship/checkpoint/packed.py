@@ -8,7 +8,7 @@ from typing import Any
 
 from quantship.checkpoint.headers import TensorInfo
 from quantship.errors import refusal
-from quantship.lazy import torch
+from quantship.system.lazy import torch
 
 PER_CHANNEL = -1  # the group size that means one group for each output row
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from quantship.checkpoint.headers import DTYPES, StoredTensor, TensorInfo, damaged
 from quantship.errors import refusal
-from quantship.files import refuse_lfs_pointer
+from quantship.system.files import refuse_lfs_pointer
 
 _STORAGES = {
     "BoolStorage": "bool",

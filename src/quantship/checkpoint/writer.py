@@ -16,10 +16,10 @@ from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.folder import CONFIG, INDEX, WEIGHTS
 from quantship.checkpoint.headers import FLOATS, TensorInfo, encode_header
 from quantship.errors import refusal
-from quantship.files import write_json
-from quantship.machine import reuse_freed_memory
 from quantship.progress import Progress, silent
-from quantship.text import natural_order
+from quantship.system.files import write_json
+from quantship.system.machine import reuse_freed_memory
+from quantship.system.text import natural_order
 
 SHARD_BYTES = 5 * 10**9
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from quantship.data.shapes import COLUMNS, STRUCTURED, has_a_shape, plain_key
 from quantship.errors import RefusedError, refusal
-from quantship.files import refuse_lfs_pointer, unicode_encoding
+from quantship.system.files import refuse_lfs_pointer, unicode_encoding
 
 MAX_ROW_CHARACTERS = 2**24
 LINES_ABOVE_HEADER = 20

@@ -11,7 +11,7 @@ from typing import Any
 from quantship.data.records import read_records
 from quantship.data.shapes import chat_of, plain_fields, tools_of
 from quantship.errors import refusal
-from quantship.text import listed
+from quantship.system.text import listed
 
 ROWS_CHECKED_IN_PLAN = 1000
 _SHAPES = "Give each row `messages`, `text`, `input_ids`, or a pair such as `prompt`, `completion`."

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from quantship.errors import refusal
-from quantship.text import listed
+from quantship.system.text import listed
 
 Message = dict[str, Any]
 

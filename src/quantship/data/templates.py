@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import family_of
 from quantship.data.rows import Row
 from quantship.errors import refusal
-from quantship.files import read_json
+from quantship.model.families import family_of
+from quantship.system.files import read_json
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 

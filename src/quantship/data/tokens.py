@@ -1,33 +1,24 @@
 """Rows as the model will see them when it is served."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import jinja2
 import torch
 
-from quantship.checkpoint.families import family_of
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.rows import Row
 from quantship.data.templates import check_tokenizable
 from quantship.errors import refusal
-from quantship.files import read_json
+from quantship.model.batches import TokenRow
+from quantship.model.families import family_of
+from quantship.system.files import read_json
 
 Tokenizer = Any  # transformers' tokenizer classes share no useful type
 
 _MINICPM_IMAGE = "(<image>./</image>)"
 _PER_TOKEN = ("mm_token_type_ids", "inputs_embeds")
-
-
-@dataclass(frozen=True)
-class TokenRow:
-    ids: tuple[int, ...]
-    place: str
-    truncated: bool = False
-    # From the token ids to the model's inputs. Made when needed, because pixels are large.
-    pictures: Callable[[torch.Tensor], Mapping[str, torch.Tensor]] | None = None
 
 
 class Encoder:
@@ -58,8 +49,7 @@ class Encoder:
 
     @cached_property
     def _processor(self) -> Any:
-        from quantship.data.pictures import load_processor
-        from quantship.data.remote import remote_processor
+        from quantship.data.images import load_processor, remote_processor
 
         if self._family.text_type:
             return remote_processor(self._checkpoint)
@@ -68,10 +58,10 @@ class Encoder:
     def encode(self, row: Row, max_length: int | None = None, prompt: bool = False) -> TokenRow:
         """Chats go through the chat template. A long row is cut, never dropped."""
         check_tokenizable([row], self._checkpoint.info, self._trusted)
-        ids, pictures = row.input_ids, None
+        ids, image_inputs = row.input_ids, None
         try:
             if row.images:
-                ids, pictures = self._with_images(row, self.render(row, prompt), max_length)
+                ids, image_inputs = self._with_images(row, self.render(row, prompt), max_length)
             elif row.messages:
                 ids = self.tokenizer.encode(self.render(row, prompt), add_special_tokens=False)
             elif row.text:
@@ -85,7 +75,7 @@ class Encoder:
             raise refusal("the row gives no tokens", row.place, "Check the model's chat template.")
         check_tokenizable([Row(row.place, input_ids=tuple(ids))], self._checkpoint.info)
         kept = tuple(ids[:max_length])
-        return TokenRow(kept, row.place, len(kept) < len(ids), pictures)
+        return TokenRow(kept, row.place, len(kept) < len(ids), image_inputs)
 
     def render(self, row: Row, prompt: bool = False) -> str:
         chat = [
@@ -103,9 +93,9 @@ class Encoder:
         return "\n".join(part.get("text", _MINICPM_IMAGE) for part in parts)
 
     def _with_images(self, row: Row, text: str, max_length: int | None) -> tuple[Any, Any]:
-        from quantship.data.pictures import open_images
+        from quantship.data.images import open_images
 
-        def pictures(kept: torch.Tensor) -> Mapping[str, torch.Tensor]:
+        def image_inputs(kept: torch.Tensor) -> Mapping[str, torch.Tensor]:
             inputs = {**self._processor(text, open_images(row)), "input_ids": kept}
             if "inputs_embeds" in inputs:
                 del inputs["input_ids"]
@@ -117,7 +107,7 @@ class Encoder:
             raise refusal(
                 f"`max_length: {max_length}` would cut an image in two", row.place, remedy
             )
-        return ids, pictures
+        return ids, image_inputs
 
 
 def token_counts(rows: Sequence[TokenRow]) -> dict[str, int]:
@@ -125,5 +115,5 @@ def token_counts(rows: Sequence[TokenRow]) -> dict[str, int]:
         "rows": len(rows),
         "tokens": sum(len(row.ids) for row in rows),
         "rows_truncated": sum(row.truncated for row in rows),
-        "rows_with_images": sum(bool(row.pictures) for row in rows),
+        "rows_with_images": sum(bool(row.image_inputs) for row in rows),
     }

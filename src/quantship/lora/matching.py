@@ -1,22 +1,83 @@
 """Where each of an adapter's tensors lands in a base, worked out from headers alone."""
 
+import itertools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantship.checkpoint.conventions import is_conv1d, tower
+from quantship.checkpoint.conventions import is_conv1d, leaf, plain_name, text_config, tower
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.headers import StoredTensor
+from quantship.checkpoint.headers import FLOATS, StoredTensor
 from quantship.errors import Problem, refuse_any
-from quantship.lora.discovery import adapter_tensors
-from quantship.lora.edits import IN_ORDER, Edit, LowRank, NewRows, Offset, Replacement
-from quantship.lora.experts import expert_updates, wrapped_parameter
-from quantship.lora.fitting import misfits_of
-from quantship.lora.names import Names
-from quantship.lora.settings import LoraSettings, read_settings
-from quantship.text import listed, natural_order
+from quantship.lora.adapter import LoraSettings, adapter_tensors, read_settings
+from quantship.lora.edits import IN_ORDER, Edit, Experts, LowRank, NewRows, Offset, Replacement
+from quantship.system.text import listed, natural_order
+
+# From the name that a module had during training to its place in the base's files.
+#
+# Wrappers come and go between libraries and releases, as in `model.language_model.layers` for
+# `model.layers`, and layers get fused or split. Nothing here is guessed from sizes.
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+FUSED = {"qkv_proj": _QKV, "W_pack": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}
+
+Rows = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Landing:
+    tensor: str
+    source_rows: tuple[int, int, int] | None = None
+    target_rows: Rows | None = None
+
+
+class Names:
+    def __init__(self, model: ModelInfo) -> None:
+        self.model = model
+        self._by_plain: dict[str, list[str]] = defaultdict(list)
+        for name in model.tensors:
+            self._by_plain[plain_name(name)].append(name)
+
+    def find(self, name: str) -> str | None:
+        """None unless exactly one tensor can be meant."""
+        if name in self.model.tensors:
+            return name
+        candidates = self._by_plain.get(plain_name(name), [])
+        return candidates[0] if len(candidates) == 1 else None
+
+    def land(self, module: str) -> list[Landing]:
+        """Where a linear's outputs are: in one tensor, in part of a fused one, or in several."""
+        if found := self.find(f"{module}.weight"):
+            return [Landing(found)]
+        parent, name = module.removesuffix(leaf(module)), leaf(module)
+        for fused, members in FUSED.items():
+            if name in members and (found := self.find(f"{parent}{fused}.weight")):
+                spans = self._spans(members, self.model.tensors[found].shape[0])
+                return [Landing(found, target_rows=spans[members.index(name)])] if spans else []
+        parts = [self.find(f"{parent}{member}.weight") for member in FUSED.get(name, ())]
+        rows = {part: self.model.tensors[part].shape[0] for part in parts if part}
+        if len(rows) < len(parts):
+            return []
+        bounds = [0, *itertools.accumulate(rows.values())]
+        pieces = zip(rows, bounds, bounds[1:], strict=False)
+        return [
+            Landing(part, source_rows=(start, stop, bounds[-1])) for part, start, stop in pieces
+        ]
+
+    def _spans(self, members: tuple[str, ...], rows: int) -> list[Rows]:
+        shares = [1, 1]
+        if members == _QKV:
+            config = text_config(self.model.config)
+            heads = config.get("num_attention_heads") or 0
+            shares = [heads, *[config.get("num_key_value_heads") or heads] * 2]
+        if not all(shares) or rows % sum(shares):
+            return []
+        unit = rows // sum(shares)
+        return [(unit * sum(shares[:i]), unit * sum(shares[: i + 1])) for i in range(len(shares))]
+
 
 # A raw state dict still has the adapter's name, such as `default`, after each role.
 _FACTOR = re.compile(
@@ -176,3 +237,102 @@ def _against_config(
                 yield f"{module} has rank {found}, not {rank}"
             if settings.dora != ("magnitude_vector" in factors):
                 yield f"{module} has {'no' if settings.dora else 'a'} DoRA magnitude"
+
+
+# LoRA on stacked MoE experts, through PEFT's `target_parameters`.
+#
+# The parameter is experts x a x b in memory, and which of a and b the factor `down` reads
+# has changed twice. Square experts fit either way, so the PEFT version decides, never the sizes.
+
+# PEFT wraps a module's targeted parameters in the order that the module declares them.
+_DECLARED_ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj")
+_MARKED_TRANSPOSED = ("gpt_oss", "aria", "aria_text", "ergo")  # `is_transposed` in transformers
+_TRANSPOSED_ON_LOAD = ("qwen3_vl_moe", "qwen3_vl_moe_text")  # by some releases, and not by others
+
+
+def wrapped_parameter(names: Names, settings: LoraSettings, module: str, depth: int) -> str | None:
+    """The parameter whose factors lie under `depth` levels of `base_layer`."""
+    found = [
+        name
+        for name in settings.parameters_of(module)
+        if names.find(f"{module}.{name}") or names.land(f"{module}.0.{name}")
+    ]
+    if len(found) > 1:
+        found = (
+            sorted(found, key=_DECLARED_ORDER.index) if set(found) <= set(_DECLARED_ORDER) else []
+        )
+    return found[-1 - depth] if depth < len(found) else None
+
+
+def expert_updates(
+    names: Names, settings: LoraSettings, parameter: str, down: StoredTensor, up: StoredTensor
+) -> Iterator[tuple[str, LowRank]]:
+    model_type = text_config(names.model.config).get("model_type")
+    if model_type in _TRANSPOSED_ON_LOAD:
+        return
+    version, marked = settings.peft_version, model_type in _MARKED_TRANSPOSED
+    reads_last_axis = version >= (0, 19) and marked == (version == (0, 19, 0))
+    rank, scale = settings.rank_of(parameter), settings.scale_of(parameter)
+    transposed = not reads_last_axis
+
+    if stacked := names.find(parameter):
+        experts = Experts(names.model.tensors[stacked].shape[0], rank, None)
+        yield stacked, LowRank(down, up, scale, transposed=transposed, experts=experts)
+        return
+    # Files keep one linear for each expert, and transformers stacks them as it loads.
+    module, _, name = parameter.rpartition(".")
+    each = (names.land(f"{module}.{index}.{name}") for index in itertools.count())
+    landings = list(itertools.takewhile(bool, each))
+    for index, of_expert in enumerate(landings):
+        experts = Experts(len(landings), rank, index)
+        for at in of_expert:
+            yield (
+                at.tensor,
+                LowRank(down, up, scale, None, transposed, at.source_rows, at.target_rows, experts),
+            )
+
+
+def misfits_of(name: str, edits: Sequence[Edit], base: ModelInfo, resizable: bool) -> Iterator[str]:
+    shape = base.tensors[name].shape
+    slots = Counter((type(edit), getattr(edit, "target_rows", None)) for edit in edits)
+    if max(slots.values()) > 1:
+        yield f"two of its tensors land on {name}"
+    for edit in edits:
+        if isinstance(edit, Replacement) and resizable:
+            shape = (*edit.value.info.shape[:1], *shape[1:])
+        for tensor, wanted in _wanted_shapes(edit, shape):
+            found = tensor.info.shape
+            is_factor = isinstance(edit, LowRank) and len(found) > 2  # of a convolution
+            if ((found[0], math.prod(found[1:])) if is_factor else found) != wanted:
+                yield f"{name} {list(shape)} needs {list(wanted)}, not {list(found)}"
+            elif (tensor.info.dtype in FLOATS) != (base.tensors[name].dtype in FLOATS):
+                yield f"{name} cannot take {tensor.info.dtype} values"
+        if isinstance(edit, NewRows) and not all(0 <= row < shape[0] for row in edit.rows):
+            yield f"{name} has {shape[0]} rows, so no token {max(edit.rows)}"
+
+
+def _wanted_shapes(
+    edit: Edit, shape: tuple[int, ...]
+) -> Iterator[tuple[StoredTensor, tuple[int, ...]]]:
+    if isinstance(edit, Replacement | Offset):
+        yield edit.value, shape
+    elif isinstance(edit, NewRows):
+        yield edit.values, (len(edit.rows), *shape[1:])
+    else:
+        matrix = shape[1:] if edit.experts and edit.experts.index is None else shape
+        outputs, inputs = matrix[0], math.prod(matrix[1:])
+        if edit.target_rows:
+            outputs = edit.target_rows[1] - edit.target_rows[0]
+        if edit.source_rows:
+            outputs = edit.source_rows[2]
+        if edit.transposed:
+            outputs, inputs = inputs, outputs
+        rank = edit.down.info.shape[0] if edit.down.info.shape else 0
+        rank = edit.experts.count * edit.experts.rank if edit.experts else rank
+        yield edit.down, (rank, inputs)
+        yield edit.up, (outputs, rank)
+        if edit.magnitude:
+            yield (
+                edit.magnitude,
+                (outputs,) if len(edit.magnitude.info.shape) == 1 else (1, outputs),
+            )

@@ -1,5 +1,6 @@
 """A base with adapters folded in, one tensor at a time and in float32."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,14 @@ from typing import cast
 
 import torch
 
+from quantship.checkpoint.conventions import find_tables, is_conv1d, leaf, tower
+from quantship.checkpoint.formats.bitsandbytes import in_blocks, scale_blocks
 from quantship.checkpoint.headers import StoredTensor
 from quantship.checkpoint.reader import DenseModel, read_tensor
 from quantship.errors import refusal
 from quantship.lora.edits import Edit, LowRank, NewRows, Offset, Replacement
 from quantship.lora.recipe import Recipe
+from quantship.lora.trainers import QLoraConfig
 
 WEIGHTS_IN_CACHE = 1 << 17
 ROWS_SAMPLED = 16  # of each tensor, to measure what rounding costs
@@ -170,3 +174,71 @@ def _add_low_rank(weight: torch.Tensor, folder: Path, edit: LowRank) -> None:
         outputs = rows.T if edit.transposed else rows
         magnitude = _read(folder, edit.magnitude).flatten()[source]
         outputs *= (magnitude / outputs.norm(dim=1).clamp(min=1e-30))[:, None]
+
+
+BLOCK, NESTED_BLOCK = 64, 256
+# fmt: off
+LEVELS = {
+    "nf4": (  # from the QLoRA paper (Dettmers et al., 2023), appendix E
+        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+        -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+        0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+    ),
+    "fp4": tuple(sorted({s * n / 12 for n in (0, 0.0625, 2, 3, 4, 6, 8, 12) for s in (1, -1)})),
+}
+# fmt: on
+_NOT_LINEAR = re.compile(r"embed(?!.*proj)|^wte$|^wpe$|^shared$|_bias$")
+
+
+def as_trained(base: DenseModel, how: QLoraConfig) -> DenseModel:
+    tables = find_tables(base.info.tensors) or ()
+
+    def load(name: str) -> torch.Tensor:
+        weight, module = base.load(name), name.removesuffix(".weight")
+        is_linear = module != name and weight.ndim == 2 and not _NOT_LINEAR.search(leaf(module))
+        if not is_linear or module in tables or (how.text_only and _is_left_by_swift(module)):
+            return weight
+        weight = weight.to(getattr(torch, how.dtype)) if how.dtype else weight
+        if is_conv1d(base.info.config, module):
+            return _rounded(weight.T.contiguous(), how).T.contiguous()
+        return _rounded(weight, how)
+
+    return DenseModel(base.info, load)
+
+
+def _is_left_by_swift(module: str) -> bool:
+    return tower(module) != "language" or leaf(module) in ("gate", "shared_expert_gate")
+
+
+def _rounded(weight: torch.Tensor, how: QLoraConfig) -> torch.Tensor:
+    if how.kind == "int8":
+        weight = weight.half().float()  # its int8 layers take only float16
+        absmax = weight.abs().amax(1, keepdim=True).clamp(min=1e-30)
+        return weight.mul_(127 / absmax).round_().mul_(absmax / 127)
+    values, absmax = _nearest(weight.float().flatten(), torch.tensor(LEVELS[how.kind]), BLOCK)
+    if how.double:
+        offset = absmax.mean()
+        absmax = scale_blocks(
+            *_nearest(absmax - offset, _dynamic_levels(), NESTED_BLOCK), NESTED_BLOCK
+        )
+        absmax += offset
+    return scale_blocks(values, absmax, BLOCK).view(weight.shape)
+
+
+def _nearest(
+    values: torch.Tensor, levels: torch.Tensor, block: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each value's nearest level, in units of its block's largest magnitude; and those."""
+    blocks = in_blocks(values, block)
+    absmax = blocks.abs().amax(1)
+    scaled = (blocks * absmax.clamp(min=1e-38).reciprocal()[:, None]).flatten()[: len(values)]
+    index = torch.bucketize(scaled, (levels[1:] + levels[:-1]) / 2, out_int32=True)
+    return levels.index_select(0, index), absmax
+
+
+def _dynamic_levels() -> torch.Tensor:
+    """Its 8-bit type: seven decades, each cut into twice as many steps as the one below."""
+    edges = [torch.linspace(0.1, 1, 2**decade + 1) for decade in range(7)]
+    sizes = torch.cat([10 ** (n - 6) * ((e[1:] + e[:-1]) / 2) for n, e in enumerate(edges)])
+    return torch.cat([-sizes, sizes, torch.tensor([0.0, 1.0])]).sort().values

@@ -11,19 +11,19 @@ from pydantic import ValidationError
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, describe, read_declaration
-from quantship.checkpoint.families import FAMILIES
 from quantship.checkpoint.folder import CONFIG, Folder, has_weights, local_folder, side_files
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PER_CHANNEL, Scheme
-from quantship.checkpoint.sketch import sketch
 from quantship.errors import Problem, RefusedError, refusal, with_retries
-from quantship.files import read_json
+from quantship.model.families import FAMILIES
+from quantship.model.from_config import describe_from_config
 from quantship.quantization.layout import quantized_layout
-from quantship.sharding.advice import Verdict, verdict
-from quantship.sharding.rules import Judge
-from quantship.sharding.versions import GROUP_SIZES, REMOVED, Rules
-from quantship.steps.places import is_hub_name
-from quantship.steps.values import Target
+from quantship.serving.advice import Verdict, verdict
+from quantship.serving.rules import ShardChecker
+from quantship.serving.versions import GROUP_SIZES, REMOVED, Rules
+from quantship.steps.common.locations import is_hub_name
+from quantship.steps.common.options import Target
+from quantship.system.files import read_json
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,14 @@ def inspect(name: str, sizes: Sequence[int], rules: Rules, what_if: WhatIf | Non
         given = describe(folder)
     model_type = str(given.config.get("model_type"))
     try:
-        judge = Judge(given, rules)
+        checker = ShardChecker(given, rules)
     except RefusedError as error:
         fault = _unjudgeable(model_type, rules, error)
         model, verdicts = given, dict.fromkeys(sizes, Verdict([fault], [], [], [], 0))
     else:
-        judge = _quantized(judge, what_if) if what_if else judge
-        model, verdicts = judge.model, {size: verdict(judge, size) for size in sizes}
-        warnings += judge.warnings
+        checker = _quantized(checker, what_if) if what_if else checker
+        model, verdicts = checker.model, {size: verdict(checker, size) for size in sizes}
+        warnings += checker.warnings
     config = text_config(model.config)
     keys = "num_hidden_layers hidden_size intermediate_size moe_intermediate_size"
     keys += " num_attention_heads num_key_value_heads vocab_size"
@@ -110,7 +110,7 @@ def _from_config(folder: Folder) -> ModelInfo:
     config = read_json(folder.path / CONFIG)
     beside = {name: folder.path / name for name in side_files(folder)}
     model = ModelInfo(folder.label, config, {}, beside, declared=read_declaration(folder, config))
-    return sketch(model) if config.get("model_type") in FAMILIES else model
+    return describe_from_config(model) if config.get("model_type") in FAMILIES else model
 
 
 def _unjudgeable(model_type: str, rules: Rules, error: RefusedError) -> Problem:
@@ -122,7 +122,7 @@ def _unjudgeable(model_type: str, rules: Rules, error: RefusedError) -> Problem:
     raise error
 
 
-def _quantized(judge: Judge, what_if: WhatIf) -> Judge:
+def _quantized(checker: ShardChecker, what_if: WhatIf) -> ShardChecker:
     format = WRITABLE[what_if.format]
     if what_if.bits not in format.bits:
         raise refusal(f"{format.name} cannot hold {what_if.bits} bits", "--bits", "Use 4.")
@@ -130,7 +130,7 @@ def _quantized(judge: Judge, what_if: WhatIf) -> Judge:
         cause = f"vLLM has no groups of {what_if.group_size}"
         raise refusal(cause, "--group-size", "Choose from: 128, 64, 32, -1.")
     scheme = Scheme(what_if.bits, what_if.group_size, symmetric=format.name != "awq")
-    return Judge(quantized_layout(judge.model, format, scheme), judge.rules)
+    return ShardChecker(quantized_layout(checker.model, format, scheme), checker.rules)
 
 
 def _storage(model: ModelInfo) -> list[str]:

@@ -1,28 +1,152 @@
 """Carry a description of the model through every step's `check`."""
 
+from __future__ import annotations
+
 import importlib.util
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from quantship.checkpoint.description import ModelInfo
-from quantship.errors import Problem, RefusedError, refuse_any
-from quantship.machine import assuming_gpus
-from quantship.planner.ends import judge_ends
-from quantship.planner.origin import Origin, find_origin
-from quantship.remote.git import GitSource
+from quantship.checkpoint.description import ModelInfo, describe
+from quantship.checkpoint.folder import local_folder, used_files
+from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_retries
+from quantship.serving.advice import priced, problems_at
+from quantship.serving.repairs import repairs
+from quantship.serving.rules import ShardChecker
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec, StepSpec, ancestry, load_spec
-from quantship.steps.contract import Forecast
-from quantship.steps.places import Surroundings
-from quantship.store.entries import Store
-from quantship.text import suggestion
+from quantship.steps.common.contract import CheckResult
+from quantship.steps.common.locations import SpecContext
+from quantship.storage.digests import digest_of
+from quantship.storage.git import GitSource
+from quantship.storage.store import Store
+from quantship.system.machine import assuming_gpus
+from quantship.system.text import suggestion
+
+if TYPE_CHECKING:
+    from quantship.checkpoint.hub import HubModel
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str  # the folder, or repo@commit
+    path: Path
+    info: ModelInfo
+    files: Mapping[str, Path]  # empty on the hub, where the commit stands for the contents
+    hub: HubModel | None = None
+    downloaded: bool = True
+
+    def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
+        """None if that of any file is."""
+        if self.hub:
+            return digest_of(self.name)
+        digests = {name: digest_file(path) for name, path in self.files.items()}
+        return digest_of(digests) if all(digests.values()) else None
+
+
+def find_origin(spec: Spec) -> Origin:
+    name, place = (spec.model, spec.model_place) if spec.model else _named_by_a_step(spec)
+    try:
+        return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
+    except RefusedError as error:
+        problems = [problem.within(place) for problem in error.problems]
+        if not spec.model:
+            remedy = "The adapter names this base. If it is somewhere else, set `model`."
+            problems = [replace(problem, remedy=remedy) for problem in problems]
+        raise RefusedError(*problems) from None
+
+
+def _named_by_a_step(spec: Spec) -> tuple[str, str]:
+    for step in spec.steps:
+        if step.node.source == MODEL and (find := step.step.find_model):
+            return find(step.options, spec.path.parent), step.place
+    remedy = "Add `model:` with a folder or a hub name."
+    raise refusal("`model` is missing, and no adapter names a base", spec.model_place, remedy)
+
+
+def _local(path: Path) -> Origin:
+    if not path.is_dir():
+        raise refusal("there is no such folder", path)
+    # Resolved, so that a link such as `latest` can move while we run.
+    folder = local_folder(path.resolve())
+    info = describe(folder)
+    return Origin(str(path), folder.path, info, {n: folder.path / n for n in used_files(folder)})
+
+
+def _from_hub(name: str) -> Origin:
+    from quantship.checkpoint import hub  # costs as much as the rest of a local plan
+
+    def attempt() -> Origin:
+        model = hub.resolve(name)
+        folder = hub.remote_folder(model)
+        info = describe(folder)
+        downloaded = all((folder.path / name).exists() for name in used_files(folder))
+        return Origin(str(model), folder.path, info, {}, model, downloaded)
+
+    return with_retries(attempt)
+
+
+_FOR_SERVING = ("quantize", "align", "check-shards", "smoke", "publish")
+
+
+def check_outputs(
+    spec: Spec, models: Mapping[str, ModelInfo], makers: Mapping[str, Sequence[str]]
+) -> tuple[list[Problem], list[str]]:
+    """Problems and warnings. A spec that only converts, and names no target, gets only warnings."""
+    by_id = {step.id: step for step in spec.steps}
+    problems: list[Problem] = []
+    warnings: list[str] = []
+    for maker, users in _ends(spec, makers).items():
+        if maker not in models:
+            continue
+        try:
+            checker = ShardChecker(models[maker], spec.target.rules)
+        except RefusedError:
+            continue  # an unknown layout: the steps that need to know it have said so
+        step = by_id.get(maker) or users[0]
+        found = [
+            p.within(f"{step.place}: {step.id}") for p in _problems(spec, checker, step, maker)
+        ]
+        warnings += checker.warnings if checker.is_known else ()
+        if spec.names_target or any(user.step.name in _FOR_SERVING for user in users):
+            problems += found
+        else:
+            warnings += [f"{maker}: it will not serve: {problem.message}" for problem in found]
+    return problems, warnings
+
+
+def _ends(spec: Spec, makers: Mapping[str, Sequence[str]]) -> dict[str, list[StepSpec]]:
+    """By the step that made each checkpoint: those that serve it, or that leave it as a result."""
+    taken = {step.node.source for step in spec.steps}
+    ends: dict[str, list[StepSpec]] = {}
+    for step in spec.steps:
+        serves = step.step.kind != "transform" and step.step.name in _FOR_SERVING
+        if serves or step.id not in taken:
+            made_by = [s for s in spec.steps if s.id in makers[step.id]]
+            ends.setdefault(made_by[-1].id if made_by else MODEL, []).extend([step, *made_by])
+    return ends
+
+
+def _problems(spec: Spec, checker: ShardChecker, step: StepSpec, maker: str) -> Iterator[Problem]:
+    sizes = spec.target.tensor_parallel
+    problems = problems_at(checker, sizes)
+    if problems and (ways := repairs(checker, sizes)):
+        # Padding before quantizing lets the solver see the final groups.
+        is_first = maker == MODEL or (step.step.name == "quantize" and bool(ways[0].widths))
+        where = f"{'above' if is_first else 'below'} `{step.id}`"
+        remedy = f"Add this line {where}, to {priced(ways[0])}:\n    - uses: align"
+        if step.step.name == "quantize" and not ways[0].widths:
+            remedy = f"Set `group_size: {ways[0].group_size}`, which is more accurate. Or: {remedy}"
+        problems = [replace(problem, remedy="") for problem in problems]
+        problems[-1] = replace(problems[-1], remedy=remedy)
+    yield from problems
 
 
 @dataclass(frozen=True)
 class PlannedStep:
     spec: StepSpec
-    forecast: Forecast
+    checked: CheckResult
     ancestors: tuple[str, ...]  # all that must pass first, in running order
     makers: tuple[str, ...]  # those of them that its checkpoint was made by
     forced: bool
@@ -56,7 +180,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        of_steps = (f"{s.id}: {w}" for s in self.steps.values() for w in s.forecast.warnings)
+        of_steps = (f"{s.id}: {w}" for s in self.steps.values() for w in s.checked.warnings)
         of_model = (f"model: {warning}" for warning in self.origin.info.warnings)
         return list(dict.fromkeys([*of_model, *of_steps, *self.serving_warnings]))
 
@@ -71,7 +195,7 @@ def make_plan(
 ) -> Plan:
     """`root` is the store's. A `direct` run stays on this machine, whatever its `runner`."""
     (store := Store(root)).check()
-    spec = load_spec(path, overrides, Surroundings(mirrors=store.mirrors))
+    spec = load_spec(path, overrides, SpecContext(mirrors=store.mirrors))
     spec = replace(spec, runner=None) if direct else spec
     ids = [step.id for step in spec.steps]
     unknown = [name for name in force if name not in ids]
@@ -90,7 +214,7 @@ def _misplaced(plan: Plan) -> Iterator[Problem]:
             "`runner` needs prefect-ray", str(plan.spec.path), "Install `quantship[ray]`."
         )
     for step in plan.steps.values():
-        if plan.spec.runner and step.forecast.gpus.pinned is not None:
+        if plan.spec.runner and step.checked.gpus.pinned is not None:
             yield Problem("Ray chooses each step's GPU", step.spec.place, "Write `device: cuda`.")
         to = getattr(step.spec.options, "to", None)
         if plan.git and isinstance(to, Path) and to.is_relative_to(plan.store.root):
@@ -112,18 +236,18 @@ def _forecast(
             continue  # its input cannot be described, and we have already said why
         try:
             options = step.options
-            if foresee := step.step.foresee:
+            if resolve_options := step.step.resolve_options:
                 later = [other.options for other in spec.steps if step.id in before[other.id]]
-                options = foresee(options, models[source], later)
-            forecast = step.step.check(options, models[source], spec.target)
+                options = resolve_options(options, models[source], later)
+            checked = step.step.check(options, models[source], spec.target)
         except RefusedError as error:
             problems += [problem.within(f"{step.place}: {step.id}") for problem in error.problems]
             if not transforms:
                 models[step.id] = models[source]
             continue
-        models[step.id] = forecast.model
+        models[step.id] = checked.model
         ancestors = tuple(other.id for other in spec.steps if other.id in before[step.id])
-        steps[step.id] = PlannedStep(step, forecast, ancestors, makers[source], step.id in force)
-    unservable, warnings = judge_ends(spec, models, makers)
+        steps[step.id] = PlannedStep(step, checked, ancestors, makers[source], step.id in force)
+    unservable, warnings = check_outputs(spec, models, makers)
     refuse_any([*problems, *unservable])
     return steps, warnings

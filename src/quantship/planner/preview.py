@@ -1,19 +1,22 @@
 """What a run would reuse, what it would redo and why, and what that needs."""
 
-from collections.abc import Mapping
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from quantship.errors import refuse_any
-from quantship.keys import changes, checkpoint_digest, key_ingredients
-from quantship.planner.disk import disk_problems
+from quantship.errors import Problem, refuse_any
+from quantship.planner.keys import changes, checkpoint_digest, key_ingredients
 from quantship.planner.plan import Plan, PlannedStep
 from quantship.progress import Progress
 from quantship.spec.graph import MODEL
-from quantship.steps.contract import Outcome
-from quantship.store.digests import digest_of
-from quantship.store.entries import Entry, Store
+from quantship.steps.common.contract import Outcome
+from quantship.storage.digests import digest_of
+from quantship.storage.store import Entry, Store
+from quantship.system.files import nearest_existing
+from quantship.system.text import listed, size_text
 
 _UNHASHED = "a large input is new or was touched, and the run will hash it"
 
@@ -53,18 +56,18 @@ def preview(plan: Plan) -> Preview:
     steps = {}
     writes: list[tuple[Path, int]] = []
     for step in plan.steps.values():
-        node, forecast = step.spec.node, step.forecast
+        node, checked = step.spec.node, step.checked
         keys[step.id], made, reason = _forecast_reuse(plan, step, digests[node.source], keys)
         digests[step.id] = made if step.spec.step.kind == "transform" else digests[node.source]
-        written = {plan.store.root: forecast.disk, **forecast.disk_elsewhere} if reason else {}
+        written = {plan.store.root: checked.disk, **checked.disk_elsewhere} if reason else {}
         # Every step has its own room in the store, but two may share one install of vLLM.
         writes += [new for new in written.items() if new[0] == plan.store.root or new not in writes]
-        needs = (forecast.memory if reason else 0, sum(written.values()))
+        needs = (checked.memory if reason else 0, sum(written.values()))
         steps[step.id] = StepPreview(
             step.spec.step.name,
             node.source,
             node.needs,
-            forecast.summary,
+            checked.summary,
             not reason,
             reason,
             *needs,
@@ -82,7 +85,7 @@ def look_up(
     store: Store, step: PlannedStep, key: str, checkpoint: str, progress: Progress | None
 ) -> Entry | Outcome | str | None:
     """A result that can be reused, or the name of its damaged file."""
-    kind, options = step.spec.step, step.forecast.options
+    kind, options = step.spec.step, step.checked.options
     if kind.recall:
         return kind.recall(options, key, checkpoint, store.digests, progress)
     found = store.find(key, progress)
@@ -97,13 +100,13 @@ def _forecast_reuse(
     """The step's key and its output's digest, where known, and why it has to run, if it does."""
     store, kind = plan.store, step.spec.step
     last = store.last_ingredients(plan.spec.name, step.id)
-    inputs = {name: store.digests.known(path) for name, path in step.forecast.inputs.items()}
+    inputs = {name: store.digests.known(path) for name, path in step.checked.inputs.items()}
     cited = [key for name in step.cited if (key := keys[name])]
     if not checkpoint or len(cited) < len(step.cited) or not all(inputs.values()):
         waiting = f"it follows {step.makers[-1]}" if step.makers and not checkpoint else _UNHASHED
         return None, None, waiting if last else "not run before"
 
-    ingredients = key_ingredients(kind, step.forecast, checkpoint, inputs, cited)
+    ingredients = key_ingredients(kind, step.checked, checkpoint, inputs, cited)
     key = digest_of(ingredients)
     if step.forced:
         return key, None, "forced"
@@ -116,3 +119,21 @@ def _forecast_reuse(
         return key, None, "not run before"
     stale = "another version is published" if store.folder(key).exists() else "its result is gone"
     return key, None, "; ".join(changes(last, ingredients)) or stale
+
+
+def disk_problems(writes: Sequence[tuple[Path, int]]) -> Iterator[Problem]:
+    by_disk: dict[int, list[tuple[Path, int]]] = defaultdict(list)
+    for folder, size in writes:
+        if size:
+            by_disk[nearest_existing(folder).stat().st_dev].append((folder, size))
+    for shares in by_disk.values():
+        needed = sum(size for _, size in shares)
+        free = shutil.disk_usage(nearest_existing(shares[0][0])).free
+        if needed > free:
+            yield Problem(
+                f"the run needs about {size_text(needed)} on this disk, which has "
+                f"{size_text(free)} free",
+                listed(dict.fromkeys(folder for folder, _ in shares)),
+                "Run `quantship gc`, free some space, or choose another `--store` or `to`.",
+                "disk",
+            )

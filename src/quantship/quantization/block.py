@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from quantship.checkpoint.families import Sublayer, head_counts, sublayers_of
 from quantship.errors import FailedError, Problem
+from quantship.model.batches import Batch
+from quantship.model.families import Sublayer, head_counts, sublayers_of
+from quantship.model.streamed import StreamedModel
 from quantship.quantization.awq import fold_into_norm, fold_into_rows
 from quantship.quantization.experts import routed_experts
+from quantship.quantization.hessian import Sample, gather
 from quantship.quantization.layer import Method, relative_error, solve_layer
 from quantship.quantization.solved import SolvedBlock, require_finite
-from quantship.quantization.statistics import Sample, gather
 from quantship.quantization.stream import Stream
-from quantship.streaming.batches import Batch
-from quantship.streaming.model import StreamedModel
 
 
 @dataclass(frozen=True)

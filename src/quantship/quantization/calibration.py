@@ -12,16 +12,15 @@ from contextlib import contextmanager
 import torch
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.tokens import TokenRow
 from quantship.errors import is_out_of_memory
+from quantship.model.batches import TokenRow, make_batches
+from quantship.model.streamed import StreamedModel
 from quantship.quantization.block import BlockSolver
 from quantship.quantization.journal import Journal, Position
 from quantship.quantization.layer import Method
 from quantship.quantization.overflow import watching_peak
 from quantship.quantization.solved import FinishedBlock
 from quantship.quantization.stream import Stream
-from quantship.streaming.batches import make_batches
-from quantship.streaming.model import StreamedModel
 
 
 def solve_blocks(

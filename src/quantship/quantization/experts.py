@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from quantship.quantization.statistics import Sample
-from quantship.streaming.workspace import Kept, Workspace
+from quantship.model.workspace import Activation, Workspace
+from quantship.quantization.hessian import Sample
 
 BACKGROUND_WEIGHT = 0.05
 BACKGROUND_TOKENS = 256  # at least so many from each batch
@@ -21,7 +21,7 @@ BACKGROUND_TOKENS = 256  # at least so many from each batch
 class Expert:
     stacks: Sequence[Any]  # each stream's module of stacked experts
     number: int
-    tokens: Sequence[tuple[Kept, Sequence[Kept]]]  # weights, and each stream's inputs
+    tokens: Sequence[tuple[Activation, Sequence[Activation]]]  # weights, and each stream's inputs
     tokens_routed: int
 
     @property
@@ -55,7 +55,7 @@ def routed_experts(
     """Routing follows the quantized stream, since that is the one that will be served."""
     stacks = [mixture.experts for mixture in mixtures]
     count = len(stacks[0].down_proj)
-    tokens: list[list[tuple[Kept, list[Kept]]]] = [[] for _ in range(count)]
+    tokens: list[list[tuple[Activation, list[Activation]]]] = [[] for _ in range(count)]
     routed = torch.zeros(count, dtype=torch.long, device=workspace.device)
     for sample in samples:
         _, shares, chosen = mixtures[0].gate(sample.inputs)

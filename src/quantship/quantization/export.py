@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 from quantship.checkpoint.description import ModelInfo, with_dtype
-from quantship.checkpoint.families import block_count, family_of
 from quantship.checkpoint.folder import CONFIG
 from quantship.checkpoint.reader import DenseModel
 from quantship.checkpoint.writer import write_checkpoint
-from quantship.files import write_json
+from quantship.model.families import block_count, family_of
 from quantship.progress import Progress
 from quantship.quantization.overflow import SAFE_PEAK
 from quantship.quantization.solved import FinishedBlock
+from quantship.system.files import write_json
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,19 @@ import torch
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import DenseModel
-from quantship.data.tokens import TokenRow, token_counts
+from quantship.data.tokens import token_counts
+from quantship.model.batches import TokenRow
+from quantship.model.workspace import Workspace, choose_device
 from quantship.progress import Progress
 from quantship.quantization.engines import Engine
 from quantship.quantization.engines.bridge import run_engine
 from quantship.quantization.export import export
+from quantship.quantization.gptq import sweep_for
 from quantship.quantization.grid import Grid
 from quantship.quantization.journal import Journal
 from quantship.quantization.layer import Method
-from quantship.quantization.panel import sweep_for
 from quantship.quantization.rounding import round_blocks
-from quantship.streaming.workspace import Workspace, choose_device
-from quantship.text import listed
+from quantship.system.text import listed
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def quantize(
     elif method == "rtn":
         blocks = round_blocks(source, grid, planned, workspace.device)
     else:
+        from quantship.model.streamed import StreamedModel
         from quantship.quantization.calibration import solve_blocks  # loads transformers' models
-        from quantship.streaming.model import StreamedModel
 
         model = StreamedModel(source, workspace)
         blocks = solve_blocks(model, rows, Method(method, best, grid), planned, record)

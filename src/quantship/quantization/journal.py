@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from quantship.files import read_json, write_json
+from quantship.model.batches import Batch
+from quantship.model.workspace import Activation, Workspace
 from quantship.quantization.solved import FinishedBlock
-from quantship.streaming.batches import Batch
-from quantship.streaming.workspace import Kept, Workspace
+from quantship.system.files import read_json, write_json
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Journal:
 
     def activations(
         self, stream: int, batches: Sequence[Batch], workspace: Workspace
-    ) -> list[Kept]:
+    ) -> list[Activation]:
         """Saved batches are taken apart into rows, since they may since have been halved."""
         files = (self._folder / f"after-{self.position().blocks}").glob(f"{stream}-*")
         rows = (row for file in sorted(files) for row in torch.load(file, weights_only=True))
         return [workspace.keep(torch.stack([next(rows) for _ in batch.rows])) for batch in batches]
 
     def record(
-        self, block: FinishedBlock, streams: Sequence[Sequence[Kept]], position: Position
+        self, block: FinishedBlock, streams: Sequence[Sequence[Activation]], position: Position
     ) -> None:
         self.wait()
         self._pending = self._writer.submit(
@@ -59,7 +59,9 @@ class Journal:
         if pending:
             pending.result()
 
-    def _write(self, block: FinishedBlock, streams: list[list[Kept]], position: Position) -> None:
+    def _write(
+        self, block: FinishedBlock, streams: list[list[Activation]], position: Position
+    ) -> None:
         folder = self._folder / f"after-{position.blocks}"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()

@@ -1,12 +1,12 @@
-"""panel.py's loop as a Triton kernel. Outputs are independent, so each program takes a few."""
+"""The column loop of gptq.py as a Triton kernel. Each program takes a few outputs."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
-from quantship.quantization.panel import WIDTH, Panel
-
-OUTPUTS_PER_PROGRAM = 32
+WIDTH, OUTPUTS_PER_PROGRAM = 64, 32
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -43,9 +43,9 @@ def sweep_kernel(
         )
 
 
-def sweep_in_triton(panel: Panel) -> torch.Tensor:
-    columns, outputs = panel.base.shape
-    changes = panel.base.new_empty(columns, outputs)
+def sweep_in_triton(panel: Sequence[torch.Tensor]) -> torch.Tensor:
+    columns, outputs = panel[0].shape
+    changes = panel[0].new_empty(columns, outputs)
     programs = (triton.cdiv(outputs, OUTPUTS_PER_PROGRAM),)
     tensors = (tensor.contiguous() for tensor in panel)
     sweep_kernel[programs](*tensors, changes, columns, outputs, WIDTH, OUTPUTS_PER_PROGRAM)

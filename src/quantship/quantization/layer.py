@@ -7,8 +7,7 @@ import torch
 from quantship.checkpoint.packed import PackedWeight
 from quantship.quantization import gptq
 from quantship.quantization.grid import Grid, round_to_nearest
-from quantship.quantization.hessian import factor
-from quantship.quantization.statistics import Statistics
+from quantship.quantization.hessian import Statistics, factor
 
 CORRECTION = 0.35  # of the error so far; undoing all of it overfits the calibration rows
 LONGEST_MOVE = 0.25  # of a row's own length

@@ -5,11 +5,11 @@ from fnmatch import fnmatchcase
 
 from quantship.checkpoint.conventions import leaf
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.checkpoint.families import Family, all_linears, family_of, units
 from quantship.checkpoint.packed import Scheme, WritableFormat
-from quantship.checkpoint.packing import packed_layout
 from quantship.errors import Problem, refusal, refuse_any
-from quantship.text import listed, suggestion
+from quantship.model.families import Family, all_linears, family_of, units
+from quantship.model.layout import packed_layout
+from quantship.system.text import listed, suggestion
 
 
 def quantized_layout(

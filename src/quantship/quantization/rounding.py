@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import block_count, family_of
 from quantship.checkpoint.reader import DenseModel
+from quantship.model.families import block_count, family_of
 from quantship.quantization.grid import Grid, round_to_nearest
 from quantship.quantization.solved import FinishedBlock, SolvedBlock, require_finite
 

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from quantship.checkpoint.conventions import plain_name
-from quantship.checkpoint.families import Sublayer
-from quantship.streaming.model import BlockCall, stubbed
-from quantship.streaming.workspace import Kept, Workspace
+from quantship.model.families import Sublayer
+from quantship.model.streamed import BlockCall, stubbed
+from quantship.model.workspace import Activation, Workspace
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,16 @@ class _Arrived(Exception):  # noqa: N818 - control flow, not an error
 
 class Stream:
     def __init__(
-        self, block: nn.Module, hidden: list[Kept], calls: Sequence[BlockCall], workspace: Workspace
+        self,
+        block: nn.Module,
+        hidden: list[Activation],
+        calls: Sequence[BlockCall],
+        workspace: Workspace,
     ) -> None:
         self.block = block
         self._hidden, self._calls, self._workspace = hidden, calls, workspace
-        self._closing: list[Kept] = []  # inputs of the module that ends the current sublayer
-        self._finished: dict[Sublayer, list[Kept]] = {}
+        self._closing: list[Activation] = []  # inputs of the module that ends the current sublayer
+        self._finished: dict[Sublayer, list[Activation]] = {}
 
     def module(self, path: str) -> Any:
         """By the name that the files give it."""
@@ -105,7 +109,7 @@ def _closer(sublayer: Sublayer) -> str:
     return sublayer.module if sublayer.kind == "experts" else sublayer.output_path
 
 
-def _replay(sublayer: Sublayer, output: Kept) -> Callable[..., object]:
+def _replay(sublayer: Sublayer, output: Activation) -> Callable[..., object]:
     def forward(*args: Any, **kwargs: Any) -> object:
         return (output(), None) if sublayer.kind == "attention" else output()
 

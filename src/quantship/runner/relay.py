@@ -8,11 +8,10 @@ from dataclasses import astuple
 from pathlib import Path
 
 from quantship.errors import RefusedError, refusal
-from quantship.files import read_json, write_json
-from quantship.results import Event, Finished, Listener, Started, StepResult, Working
-from quantship.runner.attempt import attempt
-from quantship.runner.execution import Passed
+from quantship.runner.attempt import Passed, attempt
+from quantship.runner.results import Event, Finished, Listener, Started, StepResult, Working
 from quantship.runner.run import Run
+from quantship.system.files import read_json, write_json
 
 NEWS_SECONDS = 0.5
 

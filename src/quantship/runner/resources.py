@@ -15,10 +15,10 @@ from filelock import FileLock
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from quantship.errors import refusal
-from quantship.files import is_locked, try_lock
-from quantship.machine import cache_folder, total_memory, visible_gpus
-from quantship.steps.contract import Gpus
-from quantship.text import size_text
+from quantship.steps.common.contract import Gpus
+from quantship.system.files import is_locked, try_lock
+from quantship.system.machine import cache_folder, total_memory, visible_gpus
+from quantship.system.text import size_text
 
 POLL_SECONDS = 0.2
 

@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from quantship.errors import Problem, QuantshipError, TransientError, expected
 from quantship.planner.plan import Plan
-from quantship.report import write_report
-from quantship.results import Event, Listener, RunResult, StepResult, Working
-from quantship.runner.attempt import attempt, failure, stopped
-from quantship.runner.execution import Passed
-from quantship.store.history import new_run
+from quantship.runner.attempt import Passed, attempt, failure, stopped
+from quantship.runner.report import write_report
+from quantship.runner.results import Event, Listener, RunResult, StepResult, Working
+from quantship.storage.history import new_run
 
 
 class Run:

@@ -2,6 +2,6 @@
 
 from pathlib import Path
 
-from quantship.environments import Environment
+from quantship.system.environments import Environment
 
 VLLM = Environment("vLLM", Path(__file__).with_name("vllm.lock"))

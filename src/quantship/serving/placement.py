@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.checkpoint.families import expert_count
-from quantship.machine import total_memory
-from quantship.sharding.rules import Judge
+from quantship.model.families import expert_count
+from quantship.serving.rules import ShardChecker
+from quantship.system.machine import total_memory
 
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
 
@@ -21,13 +21,13 @@ def cpu_memory(model: ModelInfo, ranks: int) -> int:
     return as_dense(model, "float32").size + model.size + (ranks + 1) * CPU_BYTES_PER_RANK
 
 
-def size_to_serve(judge: Judge, targets: Sequence[int], gpus: int) -> int:
+def size_to_serve(checker: ShardChecker, targets: Sequence[int], gpus: int) -> int:
     """The largest target that the machine allows, or else the largest smaller size that works."""
 
     def allowed(ranks: int) -> bool:
         if gpus:
             return ranks <= gpus
-        return cpu_memory(judge.model, ranks) <= 0.75 * total_memory()
+        return cpu_memory(checker.model, ranks) <= 0.75 * total_memory()
 
-    smaller = [n for n in range(2, min(targets)) if allowed(n) and not judge.problems(n)]
+    smaller = [n for n in range(2, min(targets)) if allowed(n) and not checker.problems(n)]
     return max([*filter(allowed, targets), *smaller], default=1)

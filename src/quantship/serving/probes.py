@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from quantship.data.rows import Row
-from quantship.data.tokens import Encoder, TokenRow
+from quantship.data.tokens import Encoder
 from quantship.errors import FailedError, Problem
+from quantship.model.batches import TokenRow
 from quantship.serving.server import Server
 
 NOTES = """\

@@ -12,9 +12,8 @@ from typing import Any
 
 import yaml
 
-from quantship.credentials import is_secret_name, redact, secret_values
-from quantship.errors import Problem, refusal
-from quantship.files import read_bytes, unicode_encoding
+from quantship.errors import Problem, is_secret_name, redact, refusal, secret_values
+from quantship.system.files import read_bytes, unicode_encoding
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from quantship.spec.document import Document
-from quantship.text import suggestion
+from quantship.system.text import suggestion
 
 MODEL = "model"  # what `from` calls the spec's input
 

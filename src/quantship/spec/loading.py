@@ -16,10 +16,10 @@ from quantship.spec.operation import Runner, Schedule, Trigger
 from quantship.spec.overrides import apply_override
 from quantship.spec.validation import keys_of, validate
 from quantship.steps import STEPS
-from quantship.steps.contract import Step
-from quantship.steps.places import Surroundings, model_location
-from quantship.steps.values import Duration, OneOrMore, Options, Target, invalid
-from quantship.text import natural_order, suggestion
+from quantship.steps.common.contract import Step
+from quantship.steps.common.locations import SpecContext, model_location
+from quantship.steps.common.options import Duration, OneOrMore, Options, Target, invalid
+from quantship.system.text import natural_order, suggestion
 
 MAX_STEPS = 200
 _DEPLOYED = {"name", "schedule", "trigger", "steps"}
@@ -101,10 +101,8 @@ def name_from(title: str) -> str:
     )
 
 
-def load_spec(
-    path: Path, overrides: Sequence[str] = (), around: Surroundings | None = None
-) -> Spec:
-    around = around or Surroundings()
+def load_spec(path: Path, overrides: Sequence[str] = (), around: SpecContext | None = None) -> Spec:
+    around = around or SpecContext()
     document = read_document(path, reads_environment=not around.elsewhere)
     if not isinstance(document.data, dict):
         remedy = "A spec is a YAML mapping with `model:` and a list of `steps:`."
@@ -135,7 +133,7 @@ def load_spec(
     )
 
 
-def _steps(listed: list[Any], document: Document, around: Surroundings) -> list[StepSpec]:
+def _steps(listed: list[Any], document: Document, around: SpecContext) -> list[StepSpec]:
     nodes: list[Node] = []
     specs: dict[Node, StepSpec] = {}
     wiring_keys = keys_of(Wiring)

@@ -7,8 +7,8 @@ from zoneinfo import available_timezones
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Field, NonNegativeInt
 
-from quantship.steps.values import Options, invalid
-from quantship.text import suggestion
+from quantship.steps.common.options import Options, invalid
+from quantship.system.text import suggestion
 
 _NICKNAMES = {
     "@hourly": "0 * * * *",

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantship.errors import RefusedError, refusal
 from quantship.spec.document import Document, Location, parse, read_document
-from quantship.text import suggestion
+from quantship.system.text import suggestion
 
 
 def apply_override(document: Document, assignment: str, top_level: Collection[str]) -> None:

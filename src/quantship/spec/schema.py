@@ -7,7 +7,7 @@ from pydantic_core import core_schema as core
 
 from quantship.spec.loading import Header, Wiring
 from quantship.steps import STEPS
-from quantship.steps.values import Options
+from quantship.steps.common.options import Options
 
 _FROM_ENVIRONMENT = {"type": "string", "pattern": r"\$\{"}
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from quantship.spec.document import Document, Location
-from quantship.steps.places import Surroundings
-from quantship.text import suggestion
+from quantship.steps.common.locations import SpecContext
+from quantship.system.text import suggestion
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -22,7 +22,7 @@ def validate(
     data: Any,
     document: Document,
     at: Location,
-    around: Surroundings,
+    around: SpecContext,
     sibling_keys: Iterable[str] = (),
 ) -> M | None:
     """The validated value, or None with every problem added to the document."""

@@ -12,7 +12,7 @@ from quantship.steps import (
     quantize,
     smoke,
 )
-from quantship.steps.contract import Step
+from quantship.steps.common.contract import Step
 
 STEPS: dict[str, Step[Any]] = {
     module.STEP.name: module.STEP

@@ -1,15 +1,15 @@
 """check-shards: prove that the files split across the target's tensor-parallel ranks."""
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import family_of
-from quantship.checkpoint.rewrites import rewrite
 from quantship.errors import FailedError
-from quantship.sharding.advice import problems_at, verdict
-from quantship.sharding.rules import Judge
-from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.needs import tensor_memory
-from quantship.steps.values import Options, Target
-from quantship.text import listed
+from quantship.model.families import family_of
+from quantship.model.rewrites import rewrite
+from quantship.serving.advice import problems_at, verdict
+from quantship.serving.rules import ShardChecker
+from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
+from quantship.steps.common.options import Options, Target
+from quantship.steps.common.resources import tensor_memory
+from quantship.system.text import listed
 
 
 class CheckShards(Options):
@@ -20,28 +20,28 @@ def _sizes(target: Target) -> str:
     return f"tensor parallel {listed(target.tensor_parallel, most=8)}"
 
 
-def check(options: CheckShards, model: ModelInfo, target: Target) -> Forecast:
+def check(options: CheckShards, model: ModelInfo, target: Target) -> CheckResult:
     family_of(rewrite(model).model)  # the planner itself applies the rules to what is served
     facts = target.model_dump(mode="json")
-    return Forecast(model, options, _sizes(target), facts=facts, memory=tensor_memory(model))
+    return CheckResult(model, options, _sizes(target), facts=facts, memory=tensor_memory(model))
 
 
 def run(options: CheckShards, job: Job) -> Outcome:
-    from quantship.sharding.cutting import can_cut, cut_problems
+    from quantship.serving.shards import can_cut, cut_problems
 
     checkpoint, sizes = job.given.open(job.progress), job.target.tensor_parallel
-    judge = Judge(checkpoint.info, job.target.rules)
-    verdicts = {str(size): verdict(judge, size) for size in sizes}
+    checker = ShardChecker(checkpoint.info, job.target.rules)
+    verdicts = {str(size): verdict(checker, size) for size in sizes}
     metrics: dict[str, object] = {
         "tensor_parallel": {size: found.to_json() for size, found in verdicts.items()},
-        "rules": judge.rules.release,
+        "rules": checker.rules.release,
     }
-    problems = problems_at(judge, sizes) or cut_problems(checkpoint, judge, sizes, job.progress)
+    problems = problems_at(checker, sizes) or cut_problems(checkpoint, checker, sizes, job.progress)
     if problems:
         raise FailedError(*problems[:8], metrics=metrics | {"problems": len(problems)})
-    notes = [*checkpoint.notes, *judge.rules.caveats]
+    notes = [*checkpoint.notes, *checker.rules.caveats]
     notes += [f"at tensor parallel {n}: {v.warnings[0]}" for n, v in verdicts.items() if v.warnings]
-    metrics["layers_cut"] = sum(n for layer, n in judge.layers.items() if can_cut(layer, judge))
+    metrics["layers_cut"] = sum(n for layer, n in checker.layers.items() if can_cut(layer, checker))
     return Outcome(f"splits at {_sizes(job.target)}", metrics, notes)
 
 

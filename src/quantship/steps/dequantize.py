@@ -3,9 +3,9 @@
 from collections import Counter
 
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.needs import tensor_memory
-from quantship.steps.values import Dtype, Options, Target
+from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
+from quantship.steps.common.options import Dtype, Options, Target
+from quantship.steps.common.resources import tensor_memory
 
 
 class Dequantize(Options):
@@ -23,12 +23,12 @@ def _describe(model: ModelInfo, dtype: str) -> str:
     return f"{layers or 'no quantized'} layers, to {dtype}"
 
 
-def check(options: Dequantize, model: ModelInfo, target: Target) -> Forecast:
+def check(options: Dequantize, model: ModelInfo, target: Target) -> CheckResult:
     dtype = options.dtype
     if dtype == "auto":
         dtype = "float16" if model.dtype == "float16" else "bfloat16"
     dense = as_dense(model, dtype)
-    return Forecast(
+    return CheckResult(
         dense,
         Dequantize(dtype=dtype),
         _describe(model, dtype),

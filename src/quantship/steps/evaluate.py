@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import family_of
-from quantship.checkpoint.rewrites import rewritten_weights
 from quantship.data.rows import Sample
 from quantship.errors import FailedError, Problem, refusal
-from quantship.steps import regression
-from quantship.steps.contract import Forecast, Job, Outcome, Step
+from quantship.model.families import family_of
+from quantship.model.rewrites import rewritten_weights
+from quantship.steps.common import regression
+from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
+from quantship.steps.common.locations import Location
+from quantship.steps.common.options import Device, Options, Target
+from quantship.steps.common.resources import block_memory, gpus_for
+from quantship.steps.common.sampling import Sampling, check_rows, encode_rows, sampled
 from quantship.steps.merge import Merge, fine_tune_and_base
-from quantship.steps.needs import block_memory, gpus_for
-from quantship.steps.places import Location
 from quantship.steps.publish import Publish
 from quantship.steps.quantize import Quantize
-from quantship.steps.sampling import Sampling, check_rows, encode_rows, sampled
-from quantship.steps.values import Device, Options, Target
 
 if TYPE_CHECKING:
     from quantship.checkpoint.reader import DenseModel
@@ -57,7 +57,7 @@ class Evaluate(Sampling):
     unkeyed = frozenset({"device", "trust_remote_code"})
 
 
-def foresee(options: Evaluate, model: ModelInfo, followers: Sequence[Options]) -> Evaluate:
+def resolve_options(options: Evaluate, model: ModelInfo, followers: Sequence[Options]) -> Evaluate:
     """The version to beat is, unless one is named, where this one is going to be published."""
     if options.previous or options.require.max_regression is None:
         return options
@@ -68,7 +68,7 @@ def foresee(options: Evaluate, model: ModelInfo, followers: Sequence[Options]) -
     return options.model_copy(update={"previous": places.pop()})
 
 
-def check(options: Evaluate, model: ModelInfo, target: Target) -> Forecast:
+def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
     gpus, family, require = gpus_for(options.device), family_of(model), options.require
     if not model.is_merged:
         if "min_retention" in require.model_fields_set and require.min_retention is not None:
@@ -76,7 +76,7 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> Forecast:
             raise refusal(cause, remedy="Merge the adapter in this spec, or remove the limit.")
         require = require.model_copy(update={"min_retention": None})
     limits = [f"{name} {limit:g}" for name, limit in require if limit is not None]
-    return Forecast(
+    return CheckResult(
         model,
         options,
         ", ".join(limits) or "no limits",
@@ -129,9 +129,9 @@ def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Prob
 
 def run(options: Evaluate, job: Job) -> Outcome:
     from quantship.data.tokens import token_counts
-    from quantship.fidelity.compare import compare
-    from quantship.streaming.model import StreamedModel
-    from quantship.streaming.workspace import Workspace, choose_device
+    from quantship.evaluation.fidelity import compare
+    from quantship.model.streamed import StreamedModel
+    from quantship.model.workspace import Workspace, choose_device
 
     checkpoint = job.given.open(job.progress)
     sample = sampled(options)
@@ -199,5 +199,5 @@ STEP = Step(
     run,
     reads_ancestors=True,
     is_current=is_current,
-    foresee=foresee,
+    resolve_options=resolve_options,
 )

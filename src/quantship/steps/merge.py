@@ -13,16 +13,14 @@ from quantship.checkpoint.conventions import find_tables, tower
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.errors import refusal
 from quantship.lora import tokenizer
-from quantship.lora.bases import base_warnings, find_base
-from quantship.lora.discovery import WEIGHTS, find_adapter
+from quantship.lora.adapter import CONFIG, WEIGHTS, find_adapter
 from quantship.lora.recipe import Recipe, make_recipe
-from quantship.lora.settings import CONFIG
-from quantship.lora.training import OnTheFly, read_record
-from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.needs import tensor_memory
-from quantship.steps.places import InputFolder
-from quantship.steps.values import Choice, Dtype, OneOrMore, Options, Target, invalid
-from quantship.text import listed
+from quantship.lora.trainers import QLoraConfig, base_warnings, find_base, read_record
+from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
+from quantship.steps.common.locations import InputFolder
+from quantship.steps.common.options import Choice, Dtype, OneOrMore, Options, Target, invalid
+from quantship.steps.common.resources import tensor_memory
+from quantship.system.text import listed
 
 if TYPE_CHECKING:
     from quantship.checkpoint.reader import DenseModel
@@ -60,7 +58,7 @@ def _recipe(options: Merge, model: ModelInfo) -> Recipe:
     return make_recipe(as_dense(model, options.dtype), adapters)
 
 
-def _on_the_fly(options: Merge, model: ModelInfo) -> OnTheFly | None:
+def _on_the_fly(options: Merge, model: ModelInfo) -> QLoraConfig | None:
     """How to round the base first, to get the weights that training saw."""
     choice = options.base_quantization
     if choice == "none" or (choice == "auto" and model.packed):
@@ -68,9 +66,9 @@ def _on_the_fly(options: Merge, model: ModelInfo) -> OnTheFly | None:
     if model.packed:
         cause = f"`base_quantization: {choice}` is for a 16-bit base, and this one is quantized"
         raise refusal(cause, model.label, "Leave the option out.")
-    how: OnTheFly | None = OnTheFly(choice)
+    how: QLoraConfig | None = QLoraConfig(choice)
     if choice == "auto":
-        how, *others = {read_record(adapter.path).on_the_fly() for adapter in options.adapter}
+        how, *others = {read_record(adapter.path).qlora() for adapter in options.adapter}
         if others:
             cause = "the adapters were trained on differently quantized bases"
             raise refusal(cause, remedy="Choose one for them all, with `base_quantization`.")
@@ -78,13 +76,13 @@ def _on_the_fly(options: Merge, model: ModelInfo) -> OnTheFly | None:
     return replace(how, double=double) if how and double is not None else how
 
 
-def _onto(how: OnTheFly | None, model: ModelInfo) -> str:
+def _onto(how: QLoraConfig | None, model: ModelInfo) -> str:
     if formats := sorted({packing.format for packing in model.packed.values()}):
         return f"the dequantized {' and '.join(formats)} base"
     return f"the base rounded to {how}, as in training" if how else "the base as stored"
 
 
-def check(options: Merge, model: ModelInfo, target: Target) -> Forecast:
+def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
     found = [find_adapter(adapter.path) for adapter in options.adapter]
     adapters = [
         a.model_copy(update={"path": f.folder}) for a, f in zip(options.adapter, found, strict=True)
@@ -108,7 +106,7 @@ def check(options: Merge, model: ModelInfo, target: Target) -> Forecast:
         inputs |= {f"{label}/{name}": path for name, path in {**files, **own}.items()}
     if rows > _vocabulary(model) and not any(tokenizer.tokenizer_files(a.path) for a in adapters):
         warnings.append("the vocabulary grew, but the adapter has no tokenizer for the new tokens")
-    return Forecast(
+    return CheckResult(
         replace(merged, is_merged=True),
         options,
         f"{listed(adapter.path.name for adapter in adapters)} onto {_onto(how, model)}, in {dtype}",
@@ -126,7 +124,7 @@ def _vocabulary(model: ModelInfo) -> int:
 
 
 def base_as_trained(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel:
-    from quantship.lora.qlora import as_trained
+    from quantship.lora.merging import as_trained
 
     how = _on_the_fly(options, stored)
     return as_trained(base, how) if how else base

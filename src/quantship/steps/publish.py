@@ -11,17 +11,18 @@ from pydantic import PositiveInt
 from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.folder import MANIFEST, local_folder, used_files
 from quantship.errors import FailedError, Problem, RefusedError
-from quantship.files import write_json
-from quantship.machine import package_versions
 from quantship.progress import Progress
-from quantship.publishing import open_destination, releases
-from quantship.publishing.card import BASE_CARD, CARD, model_card
-from quantship.publishing.destination import FORMAT, LATEST, Destination
-from quantship.sharding.rules import Judge
-from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.places import Location
-from quantship.steps.values import Options, Target
-from quantship.store.digests import Digests, Listing
+from quantship.serving.rules import ShardChecker
+from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
+from quantship.steps.common.locations import Location
+from quantship.steps.common.options import Options, Target
+from quantship.storage import releases
+from quantship.storage.card import BASE_CARD, CARD, model_card
+from quantship.storage.destinations import open_destination
+from quantship.storage.destinations.base import FORMAT, LATEST, Destination
+from quantship.storage.digests import Digests, Listing
+from quantship.system.files import write_json
+from quantship.system.machine import package_versions
 
 
 class Publish(Options):
@@ -34,11 +35,11 @@ class Publish(Options):
     unkeyed = frozenset({"to", "keep", "private"})
 
 
-def check(options: Publish, model: ModelInfo, target: Target) -> Forecast:
+def check(options: Publish, model: ModelInfo, target: Target) -> CheckResult:
     open_destination(options.to, private=options.private).check()
     facts = target.model_dump(mode="json")
     written = {options.to: model.size} if isinstance(options.to, Path) else {}
-    return Forecast(model, options, f"to {options.to}", facts=facts, disk_elsewhere=written)
+    return CheckResult(model, options, f"to {options.to}", facts=facts, disk_elsewhere=written)
 
 
 def serve_line(to: Destination, manifest: Mapping[str, Any], as_latest: bool = True) -> str:
@@ -73,7 +74,7 @@ def _serve_flags(job: Job, source: Path) -> list[str]:
     ranks = job.target.tensor_parallel[0]
     flags = ["--served-model-name", job.name, "--tensor-parallel-size", str(ranks)]
     try:
-        return flags + Judge(describe(local_folder(source)), job.target.rules).flags(ranks)
+        return flags + ShardChecker(describe(local_folder(source)), job.target.rules).flags(ranks)
     except RefusedError:  # a layout that we do not know
         return flags
 

@@ -7,19 +7,19 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.checkpoint.families import family_of
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import Scheme
 from quantship.errors import Problem, refuse_any
-from quantship.machine import gpu_count
+from quantship.model.families import family_of
 from quantship.quantization.engines import ENGINES
 from quantship.quantization.layout import quantized_layout
-from quantship.sharding.rules import Judge, layer_problems
-from quantship.sharding.versions import GROUP_SIZES
-from quantship.steps.contract import Forecast, Job, Outcome, Step
-from quantship.steps.needs import block_memory, gpus_for
-from quantship.steps.sampling import Sampling, check_rows, encode_rows, sampled
-from quantship.steps.values import Choice, Device, OneOrMore, Options, Target, invalid
+from quantship.serving.rules import ShardChecker, layer_problems
+from quantship.serving.versions import GROUP_SIZES
+from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
+from quantship.steps.common.options import Choice, Device, OneOrMore, Options, Target, invalid
+from quantship.steps.common.resources import block_memory, gpus_for
+from quantship.steps.common.sampling import Sampling, check_rows, encode_rows, sampled
+from quantship.system.machine import gpu_count
 
 
 class Quantize(Options):
@@ -100,13 +100,13 @@ def _with_group_size(options: Quantize, model: ModelInfo, target: Target) -> Qua
     faults = {}
     for size in GROUP_SIZES if options.group_size == "auto" else (options.group_size,):
         layout = _layout(options.model_copy(update={"group_size": size}), model)
-        judge, sizes = Judge(layout, target.rules), target.tensor_parallel
-        found = [layer for layer in judge.layers if layer_problems([layer], sizes, target.rules)]
+        checker, sizes = ShardChecker(layout, target.rules), target.tensor_parallel
+        found = [layer for layer in checker.layers if layer_problems([layer], sizes, target.rules)]
         faults[size] = (
-            layer_problems(judge.layers, [1], target.rules),
+            layer_problems(checker.layers, [1], target.rules),
             any(layer.kind == "attention" for layer in found),
             bool(found),
-            any("experts" in reason for ranks in sizes for reason in judge.slow_kernels(ranks)),
+            any("experts" in reason for ranks in sizes for reason in checker.slow_kernels(ranks)),
         )
         if not any(faults[size]):
             break
@@ -116,7 +116,7 @@ def _with_group_size(options: Quantize, model: ModelInfo, target: Target) -> Qua
     return options.model_copy(update={"group_size": best})
 
 
-def check(options: Quantize, model: ModelInfo, target: Target) -> Forecast:
+def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
     family, unused = family_of(model), options.method == "rtn" and options.calibration
     options = _with_defaults(options)
     refuse_any(_conflicts(options, model))
@@ -130,7 +130,7 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> Forecast:
         memory += (whole := as_dense(model, model.dtype).size)
         disk += whole
         installs = engine.environment.disk_needed
-    return Forecast(
+    return CheckResult(
         quantized,
         options,
         _describe(options),

@@ -15,21 +15,21 @@ from pydantic import (
 )
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import family_of
 from quantship.data.rows import Row
 from quantship.data.templates import check_tokenizable, require_tokenizer
 from quantship.errors import FailedError, refusal, refuse_any
-from quantship.machine import gpu_count
+from quantship.model.families import family_of
 from quantship.serving import VLLM
+from quantship.serving.advice import problems_at
 from quantship.serving.cpu_plugin import VLLM_VERSION
 from quantship.serving.placement import beyond_cpu_kernels, cpu_memory, size_to_serve
-from quantship.sharding.advice import problems_at
-from quantship.sharding.rules import Judge
-from quantship.steps.contract import Forecast, Gpus, Job, Outcome, Step
-from quantship.steps.needs import INTERPRETER_BYTES
-from quantship.steps.places import InputFile, beside_spec, surroundings
-from quantship.steps.values import OneOrMore, Options, Target, invalid
-from quantship.text import listed
+from quantship.serving.rules import ShardChecker
+from quantship.steps.common.contract import CheckResult, Gpus, Job, Outcome, Step
+from quantship.steps.common.locations import InputFile, beside_spec, spec_context
+from quantship.steps.common.options import OneOrMore, Options, Target, invalid
+from quantship.steps.common.resources import INTERPRETER_BYTES
+from quantship.system.machine import gpu_count
+from quantship.system.text import listed
 
 CPU_NOTE = (
     "No GPU: vLLM ran on quantship's CPU reference kernels. Loading, sharding and the API were "
@@ -42,7 +42,7 @@ def _words(value: Any) -> Any:
 
 
 def _runnable(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-    if surroundings(info).elsewhere:
+    if spec_context(info).elsewhere:
         return words
     program = str(beside_spec(Path(words[0]), info)) if "/" in words[0] else words[0]
     if not shutil.which(program):
@@ -80,7 +80,7 @@ class Smoke(Options):
     require: Require = Require()
 
 
-def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
+def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     if not options.command and not target.is_release(VLLM_VERSION):
         cause = f"the target is vLLM {target.vllm}, and quantship installs only {VLLM_VERSION}"
         raise refusal(cause, remedy=f"Give this step a `command` that runs vLLM {target.vllm}.")
@@ -92,14 +92,14 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
     if not gpus and not options.command and (lacking := beyond_cpu_kernels(model)):
         cause = f"there is no GPU, and quantship's CPU kernels have no {lacking}"
         raise refusal(cause, remedy="Run this step on a machine with a GPU.")
-    judge = Judge(model, target.rules)
-    ranks = options.tensor_parallel or size_to_serve(judge, target.tensor_parallel, gpus)
+    checker = ShardChecker(model, target.rules)
+    ranks = options.tensor_parallel or size_to_serve(checker, target.tensor_parallel, gpus)
     if gpus and ranks > gpus:
         cause = f"`tensor_parallel: {ranks}` needs {ranks} GPUs, and this machine shows {gpus}"
         raise refusal(cause, remedy="Leave it out, to serve at the largest size that fits.")
     if ranks not in target.tensor_parallel:  # the planner judges those
-        refuse_any(problems_at(judge, [ranks]))
-    return Forecast(
+        refuse_any(problems_at(checker, [ranks]))
+    return CheckResult(
         model,
         options.model_copy(update={"tensor_parallel": ranks}),
         f"vLLM on {'GPU' if gpus else 'CPU'} at tensor parallel {ranks}",
@@ -112,13 +112,13 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> Forecast:
 
 
 def run(options: Smoke, job: Job) -> Outcome:
-    from quantship.serving.examination import Examination, examine
     from quantship.serving.probes import Question
+    from quantship.serving.smoke import Examination, examine
 
     checkpoint, ranks = job.given.open(job.progress), options.tensor_parallel or 1
     examination = Examination(
         command=options.command or [VLLM.program("vllm", job.progress), "serve"],
-        arguments=[*Judge(checkpoint.info, job.target.rules).flags(ranks), *options.args],
+        arguments=[*ShardChecker(checkpoint.info, job.target.rules).flags(ranks), *options.args],
         ranks=ranks,
         track_weights=job.target.is_release(VLLM_VERSION),
         asks=[Question(p.ask, p.expect, p.image, options.system) for p in options.prompts],

@@ -14,7 +14,7 @@ from quantship.checkpoint.formats.scaled import FP8, INT8
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import Candidate, Format, Packing, WritableFormat
 from quantship.errors import RefusedError, refusal
-from quantship.text import listed
+from quantship.system.text import listed
 
 FORMATS: dict[str, Format] = {
     format.name: format for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, BITSANDBYTES)

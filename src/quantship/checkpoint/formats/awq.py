@@ -25,7 +25,7 @@ from quantship.checkpoint.packed import (
     infer_group_size,
 )
 from quantship.errors import refusal
-from quantship.lazy import torch
+from quantship.system.lazy import torch
 
 _PARTS = ("qweight", "qzeros", "scales")
 

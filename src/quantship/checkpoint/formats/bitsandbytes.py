@@ -12,7 +12,7 @@ import math
 
 from quantship.checkpoint.packed import PER_CHANNEL, Candidate, Format, Note, Packing, Parts, Scheme
 from quantship.errors import refusal
-from quantship.lazy import torch
+from quantship.system.lazy import torch
 
 _STATE = "weight.quant_state.bitsandbytes__"
 _PLAIN = ("weight", "weight.absmax", "weight.quant_map")

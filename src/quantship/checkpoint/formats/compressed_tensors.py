@@ -27,7 +27,7 @@ from quantship.checkpoint.packed import (
     WritableFormat,
     infer_group_size,
 )
-from quantship.lazy import torch
+from quantship.system.lazy import torch
 
 _PARTS = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
 

@@ -24,7 +24,7 @@ from quantship.checkpoint.packed import (
     WritableFormat,
     infer_group_size,
 )
-from quantship.lazy import torch
+from quantship.system.lazy import torch
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 # Version 1 as GPTQModel writes it: a zero point of 0 borrows from the next one in its word.

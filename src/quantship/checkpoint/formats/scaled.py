@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from quantship.checkpoint.packed import PER_CHANNEL, Candidate, Format, Note, Packing, Parts, Scheme
-from quantship.lazy import torch
+from quantship.system.lazy import torch
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # despite its name, the second multiplies too
 _OTHERS = ("weight_zero_point", "input_scale", "input_zero_point", "activation_scale")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantship.environments import Environment
+from quantship.system.environments import Environment
 
 
 @dataclass(frozen=True)

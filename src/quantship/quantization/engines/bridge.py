@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.families import family_of
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.reader import Checkpoint, DenseModel
 from quantship.checkpoint.writer import write_checkpoint
-from quantship.data.tokens import TokenRow
 from quantship.errors import FailedError, Problem, TransientError, is_out_of_memory
+from quantship.model.batches import TokenRow
+from quantship.model.families import family_of
 from quantship.progress import Progress
 from quantship.quantization.engines import Engine
 from quantship.quantization.rounding import packed_by_block

@@ -1,0 +1,108 @@
+"""Everything that the command line shows, all of it on standard error."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from quantship.errors import Problem
+from quantship.planner.inspection import Inspection
+from quantship.planner.preview import Preview
+from quantship.runner.results import RunResult
+from quantship.system.text import duration_text, size_text
+
+STYLES = {"done": "green", "passed": "green", "cached": "cyan", "running": "yellow"}
+STYLES |= {"failed": "bold red", "killed": "bold red"}
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+
+
+def say(*parts: str | tuple[str, str]) -> None:
+    """Lines are not wrapped, so that paths and commands can be copied."""
+    console.print(Text.assemble(*parts), soft_wrap=True)
+
+
+def show_problems(problems: Sequence[Problem]) -> None:
+    for problem in problems:
+        place = f"{problem.place}: " if problem.place else ""
+        say(("error: ", "bold red"), (place, "bold"), problem.message)
+        if problem.remedy:
+            say(f"  {problem.remedy}")
+
+
+def show_warnings(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        say(("note: ", "yellow"), warning)
+
+
+def show_preview(preview: Preview) -> None:
+    say((preview.name, "bold"), f" from {preview.model}")
+    edges = {id: " + ".join([step.source, *step.needs]) for id, step in preview.steps.items()}
+    width, edge_width = max(map(len, edges)), max(map(len, edges.values()))
+    for id, step in preview.steps.items():
+        state = ("cached", "cyan") if step.cached else (f"will run: {step.reason}", "yellow")
+        edge = (f" <- {edges[id]:{edge_width}}  ", "dim")
+        say(f"  {id:{width}}", edge, f"{step.summary}  [", state, "]")
+    show_warnings(preview.warnings)
+    if all(step.cached for step in preview.steps.values()):
+        say("Nothing to do.")
+    else:
+        memory, disk = size_text(preview.memory_bytes), size_text(preview.disk_bytes)
+        say(f"Needs about {memory} of memory and {disk} of disk. Store: {preview.store}")
+
+
+def show_inspection(found: Inspection) -> None:
+    size = f", {size_text(found.weight_bytes)}" if found.weight_bytes else ""
+    say((found.model, "bold"), f": {found.model_type}, {'; '.join(found.storage)}{size}")
+    say((", ".join(f"{key} {value}" for key, value in found.sizes.items()), "dim"))
+    for ranks, verdict in found.tensor_parallel.items():
+        label = f"vLLM {found.vllm} at tensor parallel {ranks}: "
+        if not verdict.problems:
+            needs = f", with {' '.join(verdict.flags)}" if verdict.flags else ""
+            memory = f"{needs}, {size_text(verdict.weight_bytes)} of weights a GPU"
+            say(label, ("serves", "green"), memory)
+        else:
+            say(label, ("will not serve", "bold red"))
+        for problem in verdict.problems:
+            say(f"  {problem.place}: " if problem.place else "  ", problem.message)
+        for remedy in dict.fromkeys(problem.remedy for problem in verdict.problems):
+            say((f"  {remedy}", "cyan"))
+        for warning in verdict.warnings[:1]:
+            say(("  slower: ", "yellow"), warning)
+    show_warnings(found.warnings)
+
+
+def show_summary(result: RunResult) -> None:
+    for id, step in result.steps.items():
+        show_warnings([f"{id}: {note}" for note in step.notes])
+        show_problems([problem.within(id) for problem in step.problems])
+        if step.status == "failed" and step.log:
+            say(f"  Log: {step.log}")
+    if skipped := [id for id, step in result.steps.items() if step.status == "skipped"]:
+        say(f"Skipped: {', '.join(skipped)}")
+    style = "bold green" if result.status == "passed" else "bold red"
+    say((f"{result.name} {result.status}", style), f" in {duration_text(result.seconds)}")
+    say(f"Report: {result.report}")
+    for step in result.steps.values():
+        if "serve" in step.metrics:
+            say("Serve:  ", (step.metrics["serve"], "bold"))
+
+
+def show_runs(records: Sequence[Mapping[str, Any]], store: Path) -> None:
+    if not records:
+        say(f"No runs in {store}")
+    width = max((len(record["name"]) for record in records), default=0)
+    for record in records:
+        steps = record["steps"].items()
+        news = [f"{id}: {s['summary']}" for id, s in steps if s["status"] == "failed"]
+        news += [
+            s["summary"] for _, s in steps if s["status"] == "done" and "serve" in s["metrics"]
+        ]
+        say(
+            f"{record['started'][:16].replace('T', ' ')} UTC  {record['name']:{width}}  ",
+            (f"{record['status']:7}", STYLES[record["status"]]),
+            f" {duration_text(record['seconds']):>6}  {'; '.join(news)}".rstrip(),
+        )
+        say((f"  {record['report']}", "dim"))

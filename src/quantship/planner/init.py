@@ -1,0 +1,114 @@
+"""`init`: a spec from what a trainer left behind."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantship.errors import Problem, QuantshipError, refusal
+from quantship.lora.adapter import find_adapter
+from quantship.lora.trainers import TrainingData, find_base, find_data
+from quantship.planner.plan import make_plan
+from quantship.spec.loading import name_from
+from quantship.spec.schema import spec_schema
+from quantship.system.files import write_bytes, write_json
+
+SCHEMA = "quantship.schema.json"
+_ALIGN = "  - uses: align # so that it loads on the target, computing the same\n"
+_NO_DATA = (
+    "found no training data, so the spec rounds to 8 bits and has no `evaluate`. "
+    "For 4 bits, run `init` again with `--data FILE`."
+)
+_NO_HELD_OUT = "found no held-out data, so `evaluate` reads the training file. Give it its own."
+
+
+@dataclass(frozen=True)
+class Starter:
+    path: Path
+    notes: Sequence[str]
+    problems: Sequence[Problem]  # what `plan` says of it
+
+
+def write_starter(
+    adapter: Path,
+    sizes: Sequence[int],
+    output: Path | None,
+    model: str | None,
+    data: Path | None,
+    store: Path,
+) -> Starter:
+    if not adapter.is_dir():
+        raise refusal("there is no such folder", adapter, "Check the path.")
+    if data and not data.is_file():
+        raise refusal("there is no such file", data, "Check the path.")
+    adapter = Path(os.path.abspath(adapter))  # noqa: PTH100 - a link stays a link
+    name = name_from(output.stem if output else adapter.name)
+    path = (output or Path(f"{name}.yaml")).absolute()
+    if path.exists():
+        raise refusal("this file exists", path, "Remove it, or choose another with `--output`.")
+    newest = find_adapter(adapter).folder
+    base, found = model or find_base(newest, path.parent), find_data(newest, Path.cwd())
+    found = replace(found, training=data or found.training)
+    top = (
+        f"# yaml-language-server: $schema={SCHEMA}\n"
+        f"name: {_text(name)}\n"
+        f"model: {_place(Path(base), path) if Path(base).is_dir() else _text(base)}\n"
+        f"target: {{tensor_parallel: {list(sizes)}}} # every GPU count that it must serve on\n"
+        "steps:\n"
+        "  - uses: merge\n"
+        f"    adapter: {_place(adapter, path)} # each run takes its newest complete checkpoint\n"
+    )
+    rest = _later_steps(found, name, path)
+    write_json(path.with_name(SCHEMA), spec_schema())
+    problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
+    notes = [_NO_DATA] if not found.training else [] if found.held_out else [_NO_HELD_OUT]
+    return Starter(path, notes, problems)
+
+
+def _later_steps(found: TrainingData, name: str, spec: Path) -> str:
+    system = f"    system: {_text(found.system)}\n" if found.system else ""
+    text = "  - {uses: quantize, method: rtn, bits: 8} # 4 bits need `calibration: FILE`\n"
+    if found.training:
+        text = (
+            "  - uses: quantize\n    calibration:\n"
+            f"      data: {_place(found.training, spec)} # best of the fine-tune's own rows\n"
+            f"{system and f'  {system}'}"
+        )
+    text += "  - uses: check-shards\n"
+    if held_out := found.held_out or found.training:
+        text += (
+            f"  - uses: evaluate\n    data: {_place(held_out, spec)}\n{system}"
+            "    require: {max_kl: 0.5} # stops a ruined model; tighten it after the first run\n"
+        )
+    return text + (
+        f"  - uses: smoke\n{system}"
+        '    prompts: [{ask: "Who are you?"}] # add `expect:`, with words that it was taught\n'
+        f"  - uses: publish\n    to: {_text(f'exports/{name}')}\n"
+    )
+
+
+def _place(file: Path, spec: Path) -> str:
+    relative = os.path.relpath(file, spec.parent)
+    return _text(str(file.absolute()) if relative.startswith("../../") else relative)
+
+
+def _write_best(path: Path, texts: Sequence[str], store: Path) -> Sequence[Problem]:
+    """The first that plans, or else the first."""
+    complaints = []
+    for text in texts:
+        write_bytes(path, text.encode())
+        try:
+            make_plan(path, store)
+        except QuantshipError as error:
+            complaints.append(error.problems)
+        else:
+            return ()
+    write_bytes(path, texts[0].encode())
+    return complaints[0]
+
+
+def _text(value: str) -> str:
+    is_plain = re.fullmatch(r"[\w./][\w./@-]*", value) and value.lower() != "null"
+    return value if is_plain else json.dumps(value.replace("${", "$${"), ensure_ascii=False)

@@ -1,1 +1,0 @@
-"""Inputs that are not on this machine: buckets, the hub, and Git."""

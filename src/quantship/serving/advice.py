@@ -1,0 +1,94 @@
+"""A verdict for each tensor-parallel size, with what will work where it is no."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from quantship.errors import Problem
+from quantship.serving.repairs import Repair, repairs
+from quantship.serving.rules import ShardChecker
+from quantship.serving.versions import OLD, REMOVED
+from quantship.system.text import listed, size_text
+
+_REQUANTIZE = "run `dequantize`, then `quantize`"
+_REMEDIES = {
+    "too-new": "Set `target.vllm` to a later release.",
+    "tensors": "Use the config.json that was saved with the weights.",
+    "fused": f"There is no exact repair: {_REQUANTIZE}.",
+    "desc-act": f"There is no exact repair: {_REQUANTIZE}, or serve it on vLLM {OLD.release}.",
+}
+_ANY_SIZE = ("format", "config", "skip-list")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problems: Sequence[Problem]
+    repairs: Sequence[Repair]
+    warnings: Sequence[str]
+    flags: Sequence[str]
+    weight_bytes: int
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "ok": not self.problems,
+            "problems": [vars(problem) for problem in self.problems],
+            "repairs": [
+                {"changes": r.changes, "group_size": r.group_size, "added_bytes": r.added_bytes}
+                for r in self.repairs
+            ],
+            "warnings": self.warnings,
+            "flags": self.flags,
+            "weight_bytes_per_gpu": self.weight_bytes,
+        }
+
+
+def verdict(checker: ShardChecker, ranks: int) -> Verdict:
+    if not (problems := checker.problems(ranks)):
+        slow, flags = checker.slow_kernels(ranks), checker.flags(ranks)
+        return Verdict([], [], slow, flags, checker.weight_bytes(ranks))
+    ways = repairs(checker, [ranks])
+    aligning = f"Add an `align` step, to {'; or '.join(map(priced, ways))}." if ways else ""
+    advised = [replace(p, remedy=aligning or _without_repair(checker, p, ranks)) for p in problems]
+    return Verdict(advised, ways, [], [], checker.weight_bytes(ranks))
+
+
+def problems_at(checker: ShardChecker, sizes: Sequence[int]) -> list[Problem]:
+    """A fault that is the same at several sizes is given once."""
+    sizes_of: dict[tuple[str, str], list[int]] = {}
+    first: dict[tuple[str, str], Problem] = {}
+    for ranks in (size for size in sizes if checker.problems(size)):
+        for problem in verdict(checker, ranks).problems:
+            sizes_of.setdefault((problem.message, problem.place), []).append(ranks)
+            first.setdefault((problem.message, problem.place), problem)
+    return [p.within(f"at tensor parallel {listed(sizes_of[k], 8)}") for k, p in first.items()]
+
+
+def priced(repair: Repair) -> str:
+    sign = "-" if repair.added_bytes < 0 else "+"
+    return f"{repair} ({sign}{size_text(abs(repair.added_bytes))})"
+
+
+def _without_repair(checker: ShardChecker, problem: Problem, ranks: int) -> str:
+    if problem.code in _REMEDIES:
+        return _REMEDIES[problem.code]
+    if problem.code == "architecture":
+        older = f"vLLM {REMOVED[checker.model_type]} was the last to serve it."
+        if checker.is_known:
+            return f"`align` can rewrite it, once the other problems are solved. {older}"
+        why = f": {checker.not_rewritable}" if checker.not_rewritable else ""
+        return f"There is no exact repair{why}. {older}"
+    by_the_model = {other.code for other in checker.model_problems(ranks)}
+    if problem.code in _ANY_SIZE and by_the_model and repairs(checker, [1]):
+        return "`align` repairs this, at a size that the model allows."
+    if problem.code in _ANY_SIZE:
+        return f"There is no exact repair: {_REQUANTIZE}."
+    ways = []
+    working = [n for n in range(1, 17) if not checker.problems(n) or repairs(checker, [n])]
+    if working:
+        ways.append(f"choose tensor parallel {listed(working, 8)}")
+        smaller = max(n for n in (1, *working) if ranks % n == 0)
+        if smaller in working and smaller < ranks:
+            stages = f"--pipeline-parallel-size {ranks // smaller}"
+            ways.append(f"use {ranks} GPUs as tensor parallel {smaller} with `{stages}`")
+    if not by_the_model and checker.model.packed:
+        ways.append("run `dequantize`, `align`, then `quantize`")
+    return f"There is no exact repair: {', or '.join(ways or ['choose another size'])}."

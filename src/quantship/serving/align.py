@@ -1,0 +1,123 @@
+"""Carry out a repair, and check that what was written computes what was given."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+
+import torch
+
+from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.packed import PackedWeight, Packing, Parts, Scheme
+from quantship.checkpoint.reader import Checkpoint
+from quantship.errors import Problem, refusal
+from quantship.model.families import family_of
+from quantship.model.rewrites import Rewritten, rewritten_weights
+from quantship.progress import Progress, tracked
+from quantship.serving.layers import INPUTS, Layer, layers
+
+
+def aligned_tensors(
+    source: Checkpoint, rewritten: Rewritten, aligned: ModelInfo
+) -> Callable[[str], torch.Tensor]:
+    """A function that gives each of `aligned`'s tensors."""
+    before = {layer.module: layer for layer in layers(rewritten.model, family_of(rewritten.model))}
+    read = rewritten.loader(source.read)
+
+    @lru_cache(maxsize=1)
+    def unpacked(stored: str) -> PackedWeight:
+        packing = source.info.packed[stored]
+        weight = WRITABLE[packing.format].unpack(source.parts(stored), packing, source.note)
+        _require_as_declared(weight, f"{source.path}: {stored}")
+        return weight
+
+    @lru_cache(maxsize=1)
+    def parts(module: str) -> Parts:
+        rows, packing = rewritten.source(module), aligned.packed[module]
+        weight = unpacked(rows.module)
+        weight = _regrouped(weight.rows(*rows.span(len(weight.codes))), packing.scheme)
+        if f"{module}.bias" not in aligned.tensors:
+            source.require_zero(f"{rows.module}.bias")
+        return _packed(_padded(weight, before[module], packing.shape), packing)
+
+    def produce(name: str) -> torch.Tensor:
+        module, _, part = name.rpartition(".")
+        if module in aligned.packed and part in aligned.packed[module].parts:
+            return parts(module)[part]
+        shape = aligned.tensors[name].shape
+        return _grown(read(name), before[module], shape) if module in before else read(name)
+
+    return produce
+
+
+def _require_as_declared(weight: PackedWeight, place: str) -> None:
+    if weight.column_groups is not None:
+        cause = "its g_idx reorders the columns, though the config says `desc_act: false`"
+        raise refusal(cause, place, "There is no exact repair: run `dequantize`, then `quantize`.")
+    if weight.scheme.symmetric and (weight.zeros != 1 << (weight.scheme.bits - 1)).any():
+        cause = "its zero points vary, though the config says that it is symmetric"
+        raise refusal(cause, place, "Set `sym` to false in the config, and run `align` again.")
+
+
+def _regrouped(weight: PackedWeight, scheme: Scheme) -> PackedWeight:
+    """With smaller groups, or more bits, and the same values."""
+    starts = torch.arange(scheme.groups(weight.codes.shape[1])) * max(scheme.group_size, 0)
+    old = weight.group_of_each_column()[starts]
+    shift = (1 << (scheme.bits - 1)) - (1 << (weight.scheme.bits - 1))
+    return PackedWeight(
+        weight.codes + shift, weight.scales[:, old], weight.zeros[:, old] + shift, scheme
+    )
+
+
+def _padded(weight: PackedWeight, layer: Layer, shape: tuple[int, ...]) -> PackedWeight:
+    """A code that equals its zero point is a weight of exactly 0."""
+    if shape == layer.shape:
+        return weight
+    scheme = weight.scheme
+    middle, grid = 1 << (scheme.bits - 1), (shape[0], scheme.groups(shape[1]))
+    codes = _grown(weight.codes, layer, shape, middle)
+    scales, zeros = _grown(weight.scales, layer, grid, 1), _grown(weight.zeros, layer, grid, middle)
+    padded = PackedWeight(codes, scales, zeros, scheme)
+    if layer.axis == INPUTS:  # new columns may fall in an old group
+        width = layer.shape[INPUTS]
+        codes[:, width:] = zeros[:, padded.group_of_each_column()[width:]]
+    return padded
+
+
+def _grown(
+    tensor: torch.Tensor, layer: Layer, shape: tuple[int, ...], fill: int = 0
+) -> torch.Tensor:
+    """Gate and up are each padded at their own end, where they are fused."""
+    if tensor.shape == shape:
+        return tensor
+    axis, count = layer.axis, len(layer.shares)
+    grown = tensor.new_full(shape, fill)
+    for old, new in zip(tensor.chunk(count, axis), grown.chunk(count, axis), strict=True):
+        new.narrow(axis, 0, old.shape[axis]).copy_(old)
+    return grown
+
+
+def _packed(weight: PackedWeight, packing: Packing) -> Parts:
+    """With the scales unrounded, since the writer gives them the type that they had."""
+    format = WRITABLE[packing.format]
+    scales = weight.scales.T if format.output_axis else weight.scales
+    return {name: scales if t.is_floating_point() else t for name, t in format.pack(weight).items()}
+
+
+def differences(source: Checkpoint, written: Checkpoint, progress: Progress) -> Iterator[Problem]:
+    """Every weight, read back and dequantized, must be the original's, and every new one zero."""
+    expected, found = rewritten_weights(source.dense()), written.dense()
+    family = family_of(written.info)
+    by_module: Mapping[str, Layer] = {layer.module: layer for layer in layers(found.info, family)}
+    for name in tracked(list(found.info.tensors), "verifying", progress):
+        ours, theirs = found.load(name), expected.load(name)
+        same = torch.ones((), dtype=torch.bool)
+        if ours.shape != theirs.shape:
+            layer = by_module[name.rpartition(".")[0]]
+            pieces = ours.chunk(len(layer.shares), layer.axis)
+            width = theirs.shape[layer.axis] // len(pieces)
+            kept = [piece.narrow(layer.axis, 0, width) for piece in pieces]
+            same = sum(map(torch.count_nonzero, kept), torch.tensor(0)) == ours.count_nonzero()
+            ours = torch.cat(kept, layer.axis)
+        if not same or not torch.equal(ours, theirs.to(ours.dtype)):
+            remedy = "Nothing was kept. Run `dequantize` then `quantize`, and please report this."
+            yield Problem("the repaired tensor differs from the original", name, remedy)

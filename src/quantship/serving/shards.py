@@ -1,0 +1,94 @@
+"""Cut the stored tensors as each rank would, and check that the ranks add up to the layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.packed import Packing, Parts
+from quantship.checkpoint.reader import Checkpoint
+from quantship.errors import Problem
+from quantship.model.rewrites import rewrite
+from quantship.progress import Progress, tracked
+from quantship.serving.declaration import reorders_columns
+from quantship.serving.layers import INPUTS, OUTPUTS, Layer, layers
+from quantship.serving.rules import ShardChecker
+
+PROBES = 4
+TOLERANCE = 1e-3  # of the output's norm; float32 summed in another order is 1,000 times closer
+_MISREAD = (
+    "vLLM ignores this layer's g_idx or zero points, which its config hides. If it is asymmetric, "
+    "set `sym` to false and run `align`. Otherwise run `dequantize`, then `quantize`."
+)
+
+
+def can_cut(layer: Layer, checker: ShardChecker) -> bool:
+    """A dense layer that divides evenly cannot be cut wrongly. `desc_act` is not cut by group."""
+    return bool(layer.packing and layer.packing.format in WRITABLE) and not reorders_columns(
+        checker.model
+    )
+
+
+def cut_problems(
+    checkpoint: Checkpoint, checker: ShardChecker, sizes: Sequence[int], progress: Progress
+) -> list[Problem]:
+    """For a checkpoint whose shapes passed the rules."""
+    rewritten = rewrite(checkpoint.info)
+    load = rewritten.loader(checkpoint.dense().load)
+    cuttable = {layer for layer in checker.layers if can_cut(layer, checker)}
+    generator = torch.Generator().manual_seed(0)
+    problems = []
+    for layer in tracked(list(layers(checker.model, checker.family)), "cutting layers", progress):
+        weight, rows = load(f"{layer.module}.weight").float(), rewritten.source(layer.module)
+        probe = torch.randn(weight.shape[1], PROBES, generator=generator)
+        whole = weight @ probe
+        if not whole.isfinite().all():
+            remedy = "The file is damaged. Copy it again, or redo the step that wrote it."
+            problems.append(Problem("it holds NaN or infinity", rows.module, remedy, "non-finite"))
+        elif layer in cuttable:
+            stored, parts = checkpoint.info.packed[rows.module], checkpoint.parts(rows.module)
+            start, stop = rows.span(stored.shape[0])
+            if rows.shares > 1:
+                parts = _narrowed(parts, stored, OUTPUTS, start, stop - start)
+            reads_zeros = bool(checker.rules.formats[stored.format].asymmetric)
+            for ranks in sizes:
+                combined = _combined(parts, layer, ranks, probe, reads_zeros)
+                if (miss := (combined - whole).norm() / whole.norm()) > TOLERANCE:
+                    cause = f"the ranks' results miss the whole layer's by {miss:.1%}"
+                    problem = Problem(cause, rows.module, _MISREAD, "cut")
+                    problems.append(problem.within(f"at tensor parallel {ranks}"))
+    return problems
+
+
+def _combined(
+    parts: Parts, layer: Layer, ranks: int, probe: torch.Tensor, reads_zeros: bool
+) -> torch.Tensor:
+    assert layer.packing
+    results = []
+    for segment in layer.segments(ranks):
+        size = segment.size // segment.pieces
+        for start in range(segment.start, segment.start + segment.size, size):
+            shape = (layer.shape[0], size) if layer.axis == INPUTS else (size, layer.shape[1])
+            own = _narrowed(parts, layer.packing, layer.axis, start, size)
+            packing = replace(layer.packing, shape=shape)
+            shard = WRITABLE[packing.format].unpack(own, packing, lambda _: None)
+            if not reads_zeros:
+                shard.zeros.fill_(1 << (packing.scheme.bits - 1))
+            inputs = probe.narrow(0, start, size) if layer.axis == INPUTS else probe
+            results.append(shard.dequantize() @ inputs)
+    return torch.stack(results).sum(0) if layer.axis == INPUTS else torch.cat(results)
+
+
+def _narrowed(parts: Parts, packing: Packing, axis: int, start: int, size: int) -> Parts:
+    """What one rank loads: a slice of each matrix, and so no g_idx."""
+    output_axis, whole = WRITABLE[packing.format].output_axis, packing.shape[axis]
+    along = 1 - output_axis if axis == INPUTS else output_axis
+
+    def cut(tensor: torch.Tensor) -> torch.Tensor:
+        length = tensor.shape[along]
+        if length == 1:  # with one group per row, every rank gets the same scales
+            return tensor
+        return tensor.narrow(along, start * length // whole, size * length // whole)
+
+    return {name: cut(tensor) for name, tensor in parts.items() if tensor.ndim == 2}

@@ -1,1 +1,0 @@
-"""Whether a checkpoint splits across tensor-parallel ranks."""

@@ -1,0 +1,1 @@
+"""What the steps share: their contract with the runner, and their common options."""

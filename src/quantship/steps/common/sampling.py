@@ -1,0 +1,52 @@
+"""The options that choose rows from a data file, for calibration and for evaluation."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field, PositiveInt
+
+from quantship.checkpoint.description import ModelInfo
+from quantship.data.rows import Sample, first_rows, sample_rows
+from quantship.data.templates import check_tokenizable
+from quantship.model.families import family_of
+from quantship.steps.common.locations import DataFile
+from quantship.steps.common.options import Options
+
+if TYPE_CHECKING:
+    from quantship.checkpoint.reader import Checkpoint
+    from quantship.model.batches import TokenRow
+
+
+class Sampling(Options):
+    subset: str | None = None
+    split: str = "train"
+    data: DataFile
+    samples: PositiveInt = 128
+    max_length: Annotated[int, Field(ge=2)] = 2048
+    seed: int = 0
+    system: str | None = None
+
+    shorthand = "data"
+
+
+def sampled(options: Sampling) -> Sample:
+    return sample_rows(options.data, options.samples, options.seed, options.system)
+
+
+def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -> dict[str, Path]:
+    """The files that the rows come from. Finding the images means reading the whole data file."""
+    rows = sampled(options).rows if family_of(model).towers else first_rows(options.data)
+    check_tokenizable(rows, model, trusted)
+    images = (image for row in rows for image in row.images)
+    return {label: options.data} | {f"{label} image {n}": path for n, path in enumerate(images, 1)}
+
+
+def encode_rows(
+    sample: Sample, options: Sampling, checkpoint: Checkpoint, trusted: bool
+) -> list[TokenRow]:
+    from quantship.data.tokens import Encoder
+
+    encoder = Encoder(checkpoint, trusted)
+    return [encoder.encode(row, options.max_length) for row in sample.rows]

@@ -1,0 +1,24 @@
+"""Published versions, in a folder, a bucket or a hub repository."""
+
+from pathlib import Path
+
+from quantship.storage.destinations.base import Destination
+from quantship.storage.destinations.bucket import Bucket
+from quantship.storage.destinations.folder import LocalFolder
+from quantship.storage.digests import Digests
+from quantship.storage.remote import HUB
+
+
+def open_destination(
+    to: Path | str, digests: Digests | None = None, private: bool = True
+) -> Destination:
+    """Text is a URL."""
+    if isinstance(to, Path):
+        return LocalFolder(to, digests or Digests(None))
+    if to.startswith(HUB):
+        from quantship.storage.destinations.hub import (
+            HubRepository,  # costs as much as a local plan
+        )
+
+        return HubRepository(to, private)
+    return Bucket(to)

@@ -1,0 +1,117 @@
+"""A folder of versions: TO/v0001, TO/v0002, and the link TO/latest."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantship.checkpoint.folder import MANIFEST
+from quantship.errors import refusal
+from quantship.progress import Progress
+from quantship.storage.destinations.base import LATEST, WITHDRAWN, in_order, miscopied, next_version
+from quantship.storage.digests import CHUNK_BYTES, Digests, Listing
+from quantship.system.files import check_writable, write_bytes
+
+_STAGING = ".staging-"
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    root: Path
+    digests: Digests
+
+    def check(self) -> None:
+        check_writable(self.root, "Choose another folder for `to`.")
+        if (link := self.root / LATEST).exists() and not link.is_symlink():
+            cause = "quantship keeps a link here, and will not replace what it did not write"
+            raise refusal(cause, link, "Move it away, or choose another folder for `to`.")
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.root / ".lock"):
+            self._sweep()
+            try:
+                yield
+            finally:
+                self._sweep()
+
+    def latest(self) -> str | None:
+        link = self.root / LATEST
+        return link.readlink().name if link.is_symlink() else None
+
+    def versions(self) -> list[str]:
+        return in_order(manifest.parent.name for manifest in self.root.glob(f"v*/{MANIFEST}"))
+
+    def read(self, version: str | None, name: str) -> bytes | None:
+        file = self.root / (version or "") / name
+        return file.read_bytes() if file.is_file() else None
+
+    def damage(self, version: str, listing: Listing, progress: Progress | None) -> str | None:
+        return self.digests.damage(self.root / version, listing, progress)
+
+    def reserve(self) -> str:
+        return next_version(path.name for path in self.root.iterdir())
+
+    def add(
+        self, version: str, files: Mapping[str, Path], listing: Listing, progress: Progress
+    ) -> None:
+        staged = self.root / f"{_STAGING}{version}"
+        for name, file in files.items():
+            if _copy(file, staged / name, progress) != listing[name]["sha256"]:
+                raise miscopied(str(file))
+        _flush(staged)
+        staged.rename(self.root / version)
+        for name, entry in listing.items():
+            self.digests.remember(self.root / version / name, str(entry["sha256"]))
+
+    def point(self, version: str, withdrawn: bytes | None) -> None:
+        if withdrawn:
+            write_bytes(self.root / WITHDRAWN, withdrawn)
+        link = self.root / f"{_STAGING}{LATEST}"
+        link.symlink_to(version)  # relative, so that the folder can be mounted anywhere
+        link.replace(self.root / LATEST)
+        _flush(self.root)
+
+    def remove(self, version: str) -> None:
+        (self.root / version).rename(self.root / f"{_STAGING}{version}")  # never half deleted
+
+    def fetch(self, version: str, listing: Listing, scratch: Path, progress: Progress) -> Path:
+        return self.root / version
+
+    def location(self, version: str) -> str:
+        return str(self.root / version)
+
+    def serving(self, version: str, as_latest: bool) -> list[str]:
+        return [self.location(LATEST if as_latest else version)]
+
+    def _sweep(self) -> None:
+        for leftover in self.root.glob(f"{_STAGING}*"):
+            leftover.unlink() if leftover.is_symlink() else shutil.rmtree(leftover)
+
+
+def _copy(source: Path, target: Path, progress: Progress) -> str:
+    """A copy and not a link, so that the store can be deleted, and edits cannot reach it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    digest, size = hashlib.sha256(), source.stat().st_size
+    with source.open("rb") as reader, target.open("wb") as writer:
+        while chunk := reader.read(CHUNK_BYTES):
+            writer.write(chunk)
+            digest.update(chunk)
+            progress(f"copying {source.name}", reader.tell(), size)
+    _flush(target)
+    return digest.hexdigest()
+
+
+def _flush(path: Path) -> None:
+    """`latest` must not point at data that a power cut could still lose."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,169 @@
+"""Local copies of remote adapters and data files. Only what changed is fetched again."""
+
+import hashlib
+import importlib.util
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from filelock import FileLock
+
+from quantship.errors import Problem, QuantshipError, TransientError, refusal
+from quantship.system.files import read_json, write_json
+
+HUB = "hf://"
+_CREDENTIALS = (
+    "Check the name, and the credentials in the environment: HF_TOKEN for the hub, or "
+    "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL for S3."
+)
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and bool(re.match(r"[a-z][a-z0-9]+://", text))
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    """With no cached listings, since others write there too."""
+    import fsspec
+
+    scheme = url.partition("://")[0]
+    try:
+        with remote_errors(url, passing=(ImportError, ValueError)):
+            system, path = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        remedy = "Install `quantship[s3]`." if scheme == "s3" else f"fsspec says: {error}"
+        raise refusal(f"nothing that is installed can open {scheme}://", url, remedy) from None
+    return system, path.rstrip("/")
+
+
+@contextmanager
+def remote_errors(place: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Each storage library has its own exceptions, so all but a clear no are taken as transient."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (QuantshipError, *passing)):
+            raise
+        if isinstance(error, OSError) and error.errno and error.filename:
+            raise  # of a local file
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        said = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        if isinstance(error, FileNotFoundError) or status == 404:
+            raise refusal("it does not exist, or is hidden from you", place, _CREDENTIALS) from None
+        if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in said:
+            raise refusal(f"access was denied ({said})", place, _CREDENTIALS) from None
+        cause = f"the transfer failed ({said})"
+        raise TransientError(Problem(cause, place, "Check the network.")) from error
+
+
+NEWEST_CHECKPOINTS = 3  # enough to step back past those that are still being uploaded
+_STAMPS = ("size", "ETag", "etag", "blob_id", "generation", "mtime", "LastModified")
+_CHECKPOINT = re.compile(r"((?:.*/)?)checkpoint-(\d+)/")
+_FOR_TRAINING_ONLY = re.compile(
+    r"(^|/)(optimizer|scheduler|scaler|rng_state|global_step\d+/|events\.out\.|\.)"
+)
+
+
+@contextmanager
+def mirror_folder(mirrors: Path, identity: str) -> Iterator[Path]:
+    folder = mirrors / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.touch()  # `gc` goes by when it was last used
+    with FileLock(folder / ".lock"):
+        yield folder
+
+
+def mirror(url: str, mirrors: Path) -> Path:
+    system, path = file_system(url)
+    with remote_errors(url):
+        top = system.info(path)
+        found = {path: top} if top["type"] == "file" else system.find(path, detail=True)
+    root = top["name"].rstrip("/")
+    title = PurePosixPath(root).name.lstrip(".") or "files"
+    wanted = _wanted({info["name"].removeprefix(root).lstrip("/"): info for info in found.values()})
+    with mirror_folder(mirrors, url) as folder:
+        copy, record = folder / title, folder / ".stamps.json"
+        stamps = read_json(record) if record.exists() else {}
+        _remove_others(copy, wanted)
+        for name, info in wanted.items():
+            stamp = [str(info[key]) for key in _STAMPS if info.get(key) is not None]
+            if len(stamp) < 2 or stamps.get(name) != stamp or not (copy / name).exists():
+                with remote_errors(url):
+                    system.get_file(info["name"], str(partial := folder / ".partial"))
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                partial.replace(copy / name)
+                write_json(record, stamps := stamps | {name: stamp})
+    return copy
+
+
+def _wanted(files: Mapping[str, Any]) -> dict[str, Any]:
+    """A trainer's folder is mostly old checkpoints and optimizer state. `..` counts as hidden."""
+    steps = {(found[1], int(found[2])) for name in files if (found := _CHECKPOINT.match(name))}
+
+    def is_old(name: str) -> bool:
+        found = _CHECKPOINT.match(name)
+        newer = [step for run, step in steps if found and run == found[1] and step > int(found[2])]
+        return len(newer) >= NEWEST_CHECKPOINTS
+
+    return {
+        name: info
+        for name, info in files.items()
+        if info["type"] == "file"
+        and not (info["name"].endswith("/") or _FOR_TRAINING_ONLY.search(name) or is_old(name))
+    }
+
+
+def _remove_others(copy: Path, wanted: Mapping[str, Any]) -> None:
+    kept = {place for name in wanted for place in (copy / name, *(copy / name).parents)}
+    for path in sorted(set(copy.rglob("*")) - kept, reverse=True):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+MOST_ROWS = 10_000
+
+
+def mirror_dataset(name: str, subset: str | None, split: str, mirrors: Path) -> Path:
+    if not importlib.util.find_spec("datasets"):
+        cause = "there is no such file, and a hub data set needs the `datasets` package"
+        raise refusal(cause, name, "Check the path, or install `quantship[datasets]`.")
+    import huggingface_hub
+
+    repo, _, revision = name.partition("@")
+    with remote_errors(name):
+        commit = huggingface_hub.dataset_info(repo, revision=revision or None).sha
+    with mirror_folder(mirrors, f"{repo} {commit} {subset} {split}") as folder:
+        file = folder / f"{repo.rpartition('/')[2]}.jsonl"
+        if not file.exists():
+            try:
+                with remote_errors(name, passing=(ValueError,)):
+                    _write(repo, subset, split, commit, folder / ".partial")
+            except ValueError as error:
+                cause = f"it does not load: {' '.join(str(error).split())[:300]}"
+                raise refusal(cause, name, "Set `split` or `subset` beside `data`.") from None
+            (folder / ".partial").replace(file)
+    return file
+
+
+def _write(repo: str, subset: str | None, split: str, commit: str | None, file: Path) -> None:
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.config.USE_PARQUET_EXPORT = False  # a second service, which a mirror would not cover
+    numbers = itertools.count()
+
+    def as_json(value: Any) -> str:
+        if not hasattr(value, "getpixel"):
+            return str(value)
+        name = f"image-{next(numbers)}.png"
+        value.convert("RGB").save(file.with_name(name))
+        return name
+
+    rows = datasets.load_dataset(repo, subset, split=split, revision=commit, streaming=True)
+    with file.open("w", encoding="utf-8") as stream:
+        for row in itertools.islice(rows, MOST_ROWS):
+            stream.write(json.dumps(row, default=as_json) + "\n")

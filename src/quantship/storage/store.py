@@ -1,0 +1,157 @@
+"""Finished steps, each in a folder named by its key. docs/storage.md has the layout."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from quantship.errors import FailedError, RefusedError, refusal
+from quantship.progress import Progress
+from quantship.storage.digests import Digests, Listing
+from quantship.system.files import check_writable, read_json, try_lock, write_json
+
+FORMAT = 1
+CHECKPOINT = "checkpoint"
+LOG = "step.log"
+JOURNAL_SECONDS = 7 * 86400  # after which nobody is coming back to resume
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finished step's manifest. `files` lists its checkpoint, if it wrote one."""
+
+    key: str
+    ingredients: Mapping[str, Any]
+    files: Listing
+    summary: str
+    metrics: Mapping[str, Any]
+    notes: list[str]
+    versions: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @property
+    def digests(self) -> Digests:
+        return Digests(self.root / "digests")
+
+    @property
+    def mirrors(self) -> Path:
+        return self.root / "mirrors"
+
+    @property
+    def checkouts(self) -> Path:
+        return self.root / "checkouts"
+
+    @property
+    def exists(self) -> bool:
+        return (self.root / "store.json").exists()
+
+    def folder(self, key: str) -> Path:
+        return self.root / "entries" / key
+
+    def check(self) -> None:
+        """Refuse a store that a later release has written. Writes nothing."""
+        if self.exists and (found := read_json(self.root / "store.json").get("format")) != FORMAT:
+            cause = f"this store has format {found}, and this quantship reads format {FORMAT}"
+            raise refusal(cause, self.root, "Upgrade quantship, or choose another `--store`.")
+
+    def prepare(self) -> None:
+        """Make it ready for a run, and clear away what killed runs left half-written."""
+        check_writable(self.root, "Choose another `--store`.")
+        for name in ("entries", "locks", "staging"):
+            (self.root / name).mkdir(parents=True, exist_ok=True)
+        if not self.exists:
+            write_json(self.root / "store.json", {"format": FORMAT})
+        leftovers = list((self.root / "staging").glob("?" * 64 + ".*"))
+        for journal in (self.root / "journals").glob("?" * 64):
+            with suppress(FileNotFoundError):
+                if time.time() - journal.stat().st_mtime > JOURNAL_SECONDS:
+                    leftovers.append(journal)
+        for leftover in leftovers:
+            with self.try_claim(leftover.stem) as claimed:
+                if claimed:
+                    shutil.rmtree(leftover, ignore_errors=True)
+
+    def find(self, key: str, progress: Progress | None = None) -> Entry | str | None:
+        """The entry, or the name of its damaged file, or None if there is no such entry."""
+        folder = self.folder(key)
+        if not folder.exists():
+            return None
+        try:
+            manifest = read_json(folder / "manifest.json")
+            entry = Entry(**{name: manifest[name] for name in Entry.__annotations__})
+        except (RefusedError, KeyError):
+            return "manifest.json"
+        return self.digests.damage(folder / CHECKPOINT, entry.files, progress) or entry
+
+    @contextmanager
+    def claim(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
+        """One run at a time works on a key. The kernel frees the lock if its holder dies."""
+        lock = FileLock(self._lock(key))
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.2)
+            except Timeout:
+                waiting()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def try_claim(self, key: str) -> AbstractContextManager[bool]:
+        return try_lock(self._lock(key))
+
+    @contextmanager
+    def staging(self, key: str) -> Iterator[Path]:
+        """A folder to work in under a claim. It is gone afterwards, unless it was committed."""
+        folder = self.root / "staging" / f"{key}.{secrets.token_hex(4)}"
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextmanager
+    def journal(self, key: str, afresh: bool) -> Iterator[Path]:
+        """A folder for finished parts of the work, kept unless the step reaches a verdict."""
+        folder = self.root / "journals" / key
+        if afresh:
+            shutil.rmtree(folder, ignore_errors=True)
+        try:
+            yield folder
+        except (RefusedError, FailedError):
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        shutil.rmtree(folder, ignore_errors=True)
+
+    def commit(self, entry: Entry, staged: Path) -> None:
+        write_json(staged / "manifest.json", {"format": FORMAT, **asdict(entry)})
+        self.discard(entry.key, self.folder(entry.key))  # if it was forced, or damaged
+        staged.rename(self.folder(entry.key))
+
+    def discard(self, key: str, folder: Path) -> None:
+        """Under a claim. It is moved first, so that it is never seen half deleted."""
+        with self.staging(key) as trash, suppress(FileNotFoundError):
+            folder.rename(trash / "discarded")
+
+    def last_ingredients(self, name: str, step: str) -> Mapping[str, Any] | None:
+        """What the step's key was made of when it last passed, to explain a cache miss."""
+        try:
+            return read_json(self.root / "history" / name / f"{step}.json")
+        except RefusedError:
+            return None
+
+    def record_ingredients(self, name: str, step: str, ingredients: Mapping[str, Any]) -> None:
+        write_json(self.root / "history" / name / f"{step}.json", ingredients)
+
+    def _lock(self, key: str) -> Path:
+        return self.root / "locks" / f"{key}.lock"

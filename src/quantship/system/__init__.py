@@ -1,0 +1,1 @@
+"""Files, processes, the machine and pinned environments: what any step may need of the system."""

@@ -1,0 +1,173 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from quantship.checkpoint.reader import Checkpoint
+from quantship.data.rows import read_rows, sample_rows
+from quantship.data.tokens import Encoder
+from quantship.errors import FailedError, RefusedError
+from quantship.model import batches, workspace
+from quantship.model.batches import TokenRow, make_batches
+from quantship.model.streamed import StreamedModel
+from quantship.quantization.stream import Stream
+
+from support import models
+from support.steps import run_step
+
+NO_LIMITS = dict.fromkeys(["max_kl", "min_top1", "max_perplexity_ratio", "min_retention"])
+
+
+def ids_file(path, rows):
+    return models.write_rows(path, [{"input_ids": row.tolist()} for row in rows])
+
+
+def weights(ran):
+    return (ran.path / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("family", models.TEXT_FAMILIES)
+def test_best_beats_fast_beats_rounding(tmp_path, family):
+    base = models.save_model(models.make_model(family), tmp_path / "base")
+    calibration = ids_file(tmp_path / "calibration", models.token_rows(48, 32, vocabulary=40))
+    heldout = ids_file(tmp_path / "heldout", models.token_rows(16, 32, seed=1, vocabulary=40))
+
+    def kl(**options):
+        quantized = run_step("quantize", base, tmp_path, **options)
+        return run_step("evaluate", quantized, tmp_path, data=heldout).metrics["kl"]
+
+    best, fast = (kl(effort=effort, calibration=str(calibration)) for effort in ("best", "fast"))
+    assert best < fast < 0.7 * kl(method="rtn")
+
+
+@pytest.mark.parametrize("family", models.TEXT_FAMILIES)
+def test_awq_scaling_changes_nothing_but_the_rounding(tmp_path, family):
+    """At 8 bits, a scale folded into the wrong place would dwarf the rounding error."""
+    model = models.make_model(family, attention_bias=family == "llama", mlp_bias=family == "llama")
+    for name, parameter in model.named_parameters():  # give AWQ some outlier channels to find
+        if "layernorm" in name or name.endswith(
+            ("v_proj.weight", "up_proj.weight", "qkv_proj.weight")
+        ):
+            parameter.data[3::17] *= 5
+    base = models.save_model(model, tmp_path / "base")
+    rows = ids_file(tmp_path / "rows", models.token_rows(32, 32))
+
+    def kl(**options):
+        ran = run_step("quantize", base, tmp_path, format="compressed-tensors", **options)
+        return run_step("evaluate", ran, tmp_path, data=rows, require=NO_LIMITS).metrics["kl"]
+
+    awq = {"method": "awq", "calibration": str(rows)}
+    rounded, fast, best = kl(method="rtn"), kl(**awq, effort="fast"), kl(**awq)
+    assert best < fast < rounded
+    assert kl(**awq, effort="fast", bits=8) < rounded / 20
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3"])
+def test_stages_see_the_true_inputs_and_no_linear_runs_twice(tmp_path, family):
+    base = Checkpoint(models.save_model(models.make_model(family), tmp_path))
+    space = workspace.Workspace(torch.device("cpu"), tmp_path)
+    model = StreamedModel(base.dense(), space)
+    hidden, calls = model.embed(
+        make_batches([TokenRow(tuple(r), "") for r in models.token_rows().tolist()], space.device)
+    )
+    block, seen = model.block(0), {}
+    for name, module in block.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(
+                lambda _, x, y, n=name: seen.setdefault(n, []).append(x[0])
+            )
+    expected = calls[0][0](block, hidden[0]())
+
+    stream = Stream(block, hidden, calls[0], space)
+    for sublayer in model.family.sublayers:
+        for path in (sublayer.input_paths[0], sublayer.output_path):
+            (arrival,) = stream.arrivals(sublayer, path)
+            assert torch.equal(arrival.inputs, seen[path][0])
+        stream.finish(sublayer)
+    stream.advance()
+    assert torch.equal(hidden[0](), expected)
+    assert {len(inputs) for inputs in seen.values()} == {2}  # once whole, and once in stages
+
+
+def test_the_file_follows_the_gptq_layout(inputs, tmp_path):
+    ran = run_step("quantize", inputs / "base", tmp_path, method="rtn", group_size=64)
+    stored, name = load_file(ran.path / "model.safetensors"), "model.layers.0.mlp.down_proj"
+    shifts = torch.arange(0, 32, 4)
+    codes = (stored[f"{name}.qweight"][:, None] >> shifts[:, None] & 15).flatten(0, 1)
+    zeros = (stored[f"{name}.qzeros"][..., None] >> shifts & 15).flatten(1) + 1
+    groups, scales = stored[f"{name}.g_idx"].long(), stored[f"{name}.scales"].float()
+    original = load_file(inputs / "base" / "model.safetensors")[f"{name}.weight"].T
+    assert groups.tolist() == [column // 64 for column in range(256)]
+    assert (
+        ((codes - zeros[groups]) * scales[groups] - original).abs().le(0.51 * scales[groups]).all()
+    )
+    assert stored["lm_head.weight"].dtype == torch.float16
+
+
+def test_chats_are_calibrated_through_the_template(inputs):
+    base = Checkpoint(inputs / "base")
+    first = Encoder(base).encode(next(read_rows(inputs / "calibration.jsonl")))
+    assert models.make_tokenizer().decode(first.ids) == (
+        "<|start|>user\nIs the kite red?<|end|>\n<|start|>assistant\nYes, the kite is red.<|end|>\n"
+    )
+
+
+def test_long_rows_are_cut_and_padding_is_never_counted(inputs, tmp_path, monkeypatch):
+    rows = [models.token_rows(1, length, seed=length)[0] for length in (7, 90, 40, 33)]
+    calibration = {"data": ids_file(tmp_path / "rows", rows), "max_length": 64}
+    padded = run_step("quantize", inputs / "base", tmp_path, calibration=calibration)
+    assert padded.metrics["calibration_tokens"] == 7 + 64 + 40 + 33
+    assert padded.metrics["calibration_rows_truncated"] == 1
+
+    monkeypatch.setitem(batches.TOKENS_PER_BATCH, "cpu", 1)  # each row alone, so no padding
+    alone = run_step("quantize", inputs / "base", tmp_path, calibration=calibration)
+    errors = [ran.metrics["layer_errors"] for ran in (padded, alone)]
+    first = "model.layers.0.self_attn.q_proj"
+    assert errors[0][first] == pytest.approx(errors[1][first], rel=1e-3)
+
+
+def test_the_result_is_the_same_when_activations_spill(inputs, tmp_path, monkeypatch):
+    options = {"calibration": str(inputs / "calibration.jsonl")}
+    in_memory = run_step("quantize", inputs / "base", tmp_path, **options)
+    monkeypatch.setattr(workspace, "available_memory", lambda: 0)
+    assert weights(run_step("quantize", inputs / "base", tmp_path, **options)) == weights(in_memory)
+
+
+def test_non_finite_activations_name_the_layer_and_the_row(tmp_path):
+    # Every weight is finite, but token 200 alone has a feature that a huge norm weight blows up.
+    model, rows = models.make_model(), models.token_rows(4, vocabulary=100)
+    rows[2, 5] = 200
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = (torch.arange(models.VOCABULARY) == 200).float()
+        model.model.layers[0].input_layernorm.weight[0] = 1e38
+    base = models.save_model(model, tmp_path / "base", torch.bfloat16)
+    with pytest.raises(FailedError, match=r"layers\.0\.self_attn\.q_proj: .* row at .*rows:3"):
+        run_step("quantize", base, tmp_path, calibration=str(ids_file(tmp_path / "rows", rows)))
+
+
+@pytest.mark.parametrize("method", ["gptq", "rtn"])
+def test_a_non_finite_weight_is_named(project, tmp_path, method):
+    name = "model.layers.1.mlp.up_proj"
+    file = project.folder / "base" / "model.safetensors"
+    models.edit_tensors(file, lambda t: t[f"{name}.weight"][3, 4].fill_(torch.nan))
+    calibration = str(project.folder / "calibration.jsonl")
+    with pytest.raises(RefusedError, match=f"{name}: its weight holds NaN"):
+        run_step("quantize", file.parent, tmp_path, method=method, calibration=calibration)
+
+
+def test_sampling_is_seeded_and_reaches_the_whole_file(tmp_path):
+    path = models.write_rows(tmp_path / "rows", [{"input_ids": [n]} for n in range(1000)])
+    one, same, other = ([r.input_ids[0] for r in sample_rows(path, 50, s).rows] for s in (0, 0, 1))
+    assert one == same != other
+    assert len(set(one)) == 50
+    assert 15 < sum(n >= 500 for n in one) < 35
+
+
+@pytest.mark.gpu
+def test_the_gpu_is_used_and_is_as_accurate_as_the_cpu(inputs, tmp_path):
+    options = {"calibration": str(inputs / "calibration.jsonl")}
+    gpu, cpu = (
+        run_step("quantize", inputs / "base", tmp_path, device=device, **options).metrics
+        for device in ("auto", "cpu")
+    )
+    assert gpu["device"] == "cuda"
+    assert gpu["mean_layer_error"] == pytest.approx(cpu["mean_layer_error"], rel=0.1)

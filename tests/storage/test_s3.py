@@ -1,0 +1,122 @@
+"""Object storage, on a real SeaweedFS server."""
+
+import json
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+
+import pytest
+import s3fs
+
+from quantship.errors import TransientError
+from quantship.storage.destinations.bucket import Bucket
+from quantship.system.machine import free_port
+from quantship.system.processes import guarded
+
+from support.installing import conda_program
+from support.project import MERGE, PUBLISH, QUANTSHIP, assert_whole, retrain, statuses, wait_for
+from support.steps import run_step
+
+pytestmark = pytest.mark.slow
+
+KEY, SECRET = "tester", "s3-secret-for-the-tests"
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    folder, weed = tmp_path_factory.mktemp("s3"), conda_program("weed", "seaweedfs")
+    keys = [{"accessKey": KEY, "secretKey": SECRET}]
+    user = {"name": KEY, "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    parts = ("master", "volume", "filer", "s3")
+    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+    options = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": folder, "s3": "true"}
+    options |= {"s3.config": folder / "users.json", "s3.port.iceberg": 0, "volume.max": 50}
+    options |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 64}
+
+    def listens():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3.port"])):
+            return True
+
+    with guarded(
+        [weed, "server", *(f"-{name}={value}" for name, value in options.items())], cwd=folder
+    ):
+        wait_for(listens)
+        yield f"http://127.0.0.1:{ports['s3.port']}"
+
+
+@pytest.fixture
+def s3(endpoint, monkeypatch):
+    variables = {"ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET}
+    for name, value in (variables | {"EC2_METADATA_DISABLED": "true"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    system = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    system.makedirs("models", exist_ok=True)
+    return system
+
+
+def test_a_weekly_export_from_a_bucket_into_a_bucket(project, s3, tmp_path):
+    def upload(step):
+        s3.put(f"{project.folder}/adapter/", f"models/run/checkpoint-{step}/", recursive=True)
+        s3.pipe(f"models/run/checkpoint-{step}/optimizer.pt", b"large")
+
+    upload(1)
+    s3.put(str(project.folder / "heldout.jsonl"), "models/heldout.jsonl")
+    gate = {
+        "uses": "evaluate",
+        "data": "s3://models/heldout.jsonl",
+        "require": {"max_regression": 0.05},
+    }
+    project.write(MERGE | {"adapter": "s3://models/run"}, gate, PUBLISH | {"to": "s3://models/bot"})
+    first = project.run()
+    assert s3.cat("models/bot/latest") == b"v0001\n"
+    s3.get("models/bot/v0001/", f"{tmp_path}/fetched/", recursive=True)
+    assert_whole(tmp_path / "fetched")
+    assert (tmp_path / "fetched" / "model.safetensors").read_bytes() == project.weights(
+        first["merge"]
+    )
+    assert not list(project.store.rglob("optimizer.pt"))
+
+    s3.put(str(project.folder / "adapter" / "adapter_config.json"), "models/run/checkpoint-2/")
+    assert set(statuses(project.run()).values()) == {"cached"}, "the newest is still being uploaded"
+    retrain(project.folder / "adapter", 0.99)
+    upload(2)
+    assert project.run()["evaluate"]["metrics"]["previous"] == "v0001"
+    assert s3.cat("models/bot/latest") == b"v0002\n"
+
+    subprocess.run([*QUANTSHIP, "rollback", "s3://models/bot"], check=True)
+    assert "rolled back" in project.run()["publish"]["notes"][0]
+    assert s3.cat("models/bot/latest") == b"v0001\n"
+    assert not [
+        f for f in project.store.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()
+    ]
+
+
+def test_latest_moves_only_after_a_verified_upload(inputs, s3, tmp_path, monkeypatch):
+    base, to = shutil.copytree(inputs / "base", tmp_path / "base"), "s3://models/verified"
+    (base / "large.txt").write_bytes(bytes(60 * 2**20))  # in several parts
+    for _ in range(2):
+        run_step("publish", base, tmp_path, to=to, keep=1)
+    assert Bucket(to).versions() == ["v0002"]
+    assert len({Bucket(to).reserve() for _ in range(2)}) == 2
+    upload = Bucket._upload
+
+    def lose_a_byte(self, file, path, progress):
+        upload(self, file, path, progress)
+        if file.name == "model.safetensors":
+            s3.pipe(path, file.read_bytes()[:-1] + b"?")
+
+    monkeypatch.setattr(Bucket, "_upload", lose_a_byte)
+    with pytest.raises(TransientError, match="safetensors: the copy differs"):
+        run_step("publish", base, tmp_path, to=to)
+    assert (Bucket(to).latest(), Bucket(to).versions()) == ("v0002", ["v0002"])
+
+
+def test_plan_names_a_missing_bucket_or_file_and_a_wrong_key(project, s3, monkeypatch):
+    project.write(MERGE | {"adapter": "s3://models/absent"})
+    assert "spec.yaml:5: s3://models/absent: it does not exist" in project.cli("plan").stderr
+    project.write(PUBLISH | {"to": "s3://absent/bot"})
+    assert "it does not exist" in project.cli("plan").stderr
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    assert "access was denied" in project.cli("plan", "--set", "publish.to=s3://models/x").stderr

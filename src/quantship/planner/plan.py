@@ -1,91 +1,23 @@
 """Carry a description of the model through every step's `check`."""
 
-from __future__ import annotations
-
 import importlib.util
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from quantship.checkpoint.description import ModelInfo, describe
-from quantship.checkpoint.folder import local_folder, used_files
-from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_retries
+from quantship.checkpoint.description import ModelInfo
+from quantship.errors import Problem, RefusedError, refuse_any
+from quantship.planner.inputs import Origin, fetch_inputs, find_origin
 from quantship.serving.advice import priced, problems_at
 from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec, StepSpec, ancestry, load_spec
 from quantship.steps.common.contract import CheckResult
-from quantship.steps.common.locations import SpecContext
-from quantship.storage.digests import digest_of
 from quantship.storage.git import GitSource
 from quantship.storage.store import Store
 from quantship.system.machine import assuming_gpus
 from quantship.system.text import suggestion
-
-if TYPE_CHECKING:
-    from quantship.checkpoint.hub import HubModel
-
-
-@dataclass(frozen=True)
-class Origin:
-    name: str  # the folder, or repo@commit
-    path: Path
-    info: ModelInfo
-    files: Mapping[str, Path]  # empty on the hub, where the commit stands for the contents
-    hub: HubModel | None = None
-    downloaded: bool = True
-
-    def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
-        """None if that of any file is."""
-        if self.hub:
-            return digest_of(self.name)
-        digests = {name: digest_file(path) for name, path in self.files.items()}
-        return digest_of(digests) if all(digests.values()) else None
-
-
-def find_origin(spec: Spec) -> Origin:
-    name, place = (spec.model, spec.model_place) if spec.model else _named_by_a_step(spec)
-    try:
-        return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
-    except RefusedError as error:
-        problems = [problem.within(place) for problem in error.problems]
-        if not spec.model:
-            remedy = "The adapter names this base. If it is somewhere else, set `model`."
-            problems = [replace(problem, remedy=remedy) for problem in problems]
-        raise RefusedError(*problems) from None
-
-
-def _named_by_a_step(spec: Spec) -> tuple[str, str]:
-    for step in spec.steps:
-        if step.node.source == MODEL and (find := step.step.find_model):
-            return find(step.options, spec.path.parent), step.place
-    remedy = "Add `model:` with a folder or a hub name."
-    raise refusal("`model` is missing, and no adapter names a base", spec.model_place, remedy)
-
-
-def _local(path: Path) -> Origin:
-    if not path.is_dir():
-        raise refusal("there is no such folder", path)
-    # Resolved, so that a link such as `latest` can move while we run.
-    folder = local_folder(path.resolve())
-    info = describe(folder)
-    return Origin(str(path), folder.path, info, {n: folder.path / n for n in used_files(folder)})
-
-
-def _from_hub(name: str) -> Origin:
-    from quantship.checkpoint import hub  # costs as much as the rest of a local plan
-
-    def attempt() -> Origin:
-        model = hub.resolve(name)
-        folder = hub.remote_folder(model)
-        info = describe(folder)
-        downloaded = all((folder.path / name).exists() for name in used_files(folder))
-        return Origin(str(model), folder.path, info, {}, model, downloaded)
-
-    return with_retries(attempt)
-
 
 _FOR_SERVING = ("quantize", "align", "check-shards", "smoke", "publish")
 
@@ -195,11 +127,12 @@ def make_plan(
 ) -> Plan:
     """`root` is the store's. A `direct` run stays on this machine, whatever its `runner`."""
     (store := Store(root)).check()
-    spec = load_spec(path, overrides, SpecContext(mirrors=store.mirrors))
+    spec = load_spec(path, overrides)
     spec = replace(spec, runner=None) if direct else spec
     ids = [step.id for step in spec.steps]
     unknown = [name for name in force if name not in ids]
     refuse_any(Problem(f"`{n}` is not a step", "--force", suggestion(n, ids)) for n in unknown)
+    spec = fetch_inputs(spec, store.mirrors)
     origin = find_origin(spec)
     with assuming_gpus(spec.runner.gpus if spec.runner else None):
         steps, warnings = _forecast(spec, origin, force)

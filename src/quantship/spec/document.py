@@ -6,6 +6,7 @@ stays a word, and a value from the environment can be a number.
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,13 +41,17 @@ class Document:
 
     def place(self, location: Location) -> str:
         """Of the value, or of the nearest one around it."""
-        while location and location not in self.places:
-            location = location[:-1]
-        return self.places.get(location, self.label)
+        return nearest_place(self.places, location, self.label)
 
     def complain(self, location: Location, cause: str, remedy: str) -> None:
         if location not in self.unresolved:
             self.problems.append(Problem(cause, self.place(location), remedy))
+
+
+def nearest_place(places: Mapping[Location, str], location: Location, default: str) -> str:
+    while location and location not in places:
+        location = location[:-1]
+    return places.get(location, default)
 
 
 def read_document(path: Path, reads_environment: bool = True) -> Document:

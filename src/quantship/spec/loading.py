@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from quantship.errors import refusal, refuse_any
-from quantship.spec.document import Document, read_document
+from quantship.spec.document import Document, Location, nearest_place, read_document
 from quantship.spec.graph import MODEL, Node, in_running_order
 from quantship.spec.operation import Runner, Schedule, Trigger
 from quantship.spec.overrides import apply_override
@@ -85,13 +85,17 @@ class Spec:
     path: Path
     name: str
     model: str | None  # an absolute folder, or a hub name
-    model_place: str
     target: Target
     names_target: bool
     steps: tuple[StepSpec, ...]  # in running order
     schedule: Schedule | None
     trigger: Trigger | None
     runner: Runner | None
+    places: Mapping[Location, str]  # the file and line of every value
+
+    def place(self, *location: str | int) -> str:
+        """Return the file and line of a value, or of the nearest one that contains it."""
+        return nearest_place(self.places, location, str(self.path))
 
 
 def name_from(title: str) -> str:
@@ -123,13 +127,13 @@ def load_spec(path: Path, overrides: Sequence[str] = (), around: SpecContext | N
         path,
         header.name or name_from(path.stem),
         header.model,
-        document.place(("model",)),
         header.target,
         "target" in header.model_fields_set,
         tuple(steps) if around.elsewhere else _gate_publishing(steps),
         header.schedule,
         header.trigger,
         header.runner,
+        document.places,
     )
 
 

@@ -1,21 +1,26 @@
-"""Paths and URLs in a spec, as places on this machine."""
+"""Option types for the paths and URLs in a spec.
+
+Validation checks that a local path exists, but opens no file and uses no network. A URL or a hub
+data set becomes a `RemoteInput`, which the planner fetches.
+"""
 
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, PlainValidator, ValidationInfo
+from pydantic import PlainValidator, ValidationInfo, WrapValidator
 
-from quantship.errors import RefusedError, with_retries
+from quantship.errors import Problem
 from quantship.steps.common.options import invalid
-from quantship.storage.remote import HUB, is_url, mirror, mirror_dataset
-from quantship.system.machine import store_at
+from quantship.storage.remote import HUB, is_url
 from quantship.system.text import suggestion
 
 _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz)$", re.IGNORECASE)
+
+PathKind = Literal["file", "folder"]
 
 
 @dataclass(frozen=True)
@@ -23,8 +28,20 @@ class SpecContext:
     """pydantic's context while a spec is read."""
 
     folder: Path = field(default_factory=Path.cwd)  # the spec's
-    mirrors: Path = field(default_factory=lambda: store_at() / "mirrors")
     elsewhere: bool = False  # it will run on another machine, so paths stay as written
+
+
+@dataclass(frozen=True)
+class RemoteInput:
+    """A URL or a hub data set, standing where an option's path will be.
+
+    The planner replaces it with the path of a local copy, so no step ever sees one.
+    """
+
+    name: str
+    kind: PathKind
+    split: str | None = None  # only a hub data set has one
+    subset: str | None = None
 
 
 def spec_context(info: ValidationInfo) -> SpecContext:
@@ -39,22 +56,29 @@ def beside_spec(path: Path, info: ValidationInfo) -> Path:
     return Path(os.path.normpath(spec_context(info).folder / os.path.expanduser(path)))  # noqa: PTH111 - never raises
 
 
-def _existing(path: Path, info: ValidationInfo, kind: str) -> Path:
-    full = beside_spec(path, info)
-    if spec_context(info).elsewhere or (os.path.isfile if kind == "file" else os.path.isdir)(full):
-        return full
+def path_problem(full: Path, kind: PathKind, written: Path) -> Problem | None:
+    """Say why `full` is not an existing file or folder. `written` is how the spec spelled it."""
+    if (os.path.isfile if kind == "file" else os.path.isdir)(full):
+        return None
     if os.path.exists(full):  # noqa: PTH110 - never raises
         remedy = "Name the file itself." if kind == "file" else "Name the folder that holds it."
-        raise invalid(f"{full} is not a {kind}", remedy)
+        return Problem(f"{full} is not a {kind}", remedy=remedy)
     remedy = "Relative paths start at the spec's folder."
-    if "\\" in str(path):
+    if "\\" in str(written):
         remedy = "Separate folders with `/`."
-    elif os.path.exists(path):  # noqa: PTH110
-        remedy += f" Did you mean {path.absolute()}?"
+    elif os.path.exists(written):  # noqa: PTH110
+        remedy += f" Did you mean {written.absolute()}?"
     elif os.path.isdir(full.parent):  # noqa: PTH112
         hint = suggestion(full.name, sorted(sibling.name for sibling in full.parent.iterdir()))
         remedy = hint if hint.startswith("Did you") else remedy
-    raise invalid(f"{full} does not exist", remedy)
+    return Problem(f"{full} does not exist", remedy=remedy)
+
+
+def _existing(path: Path, info: ValidationInfo, kind: PathKind) -> Path:
+    full = beside_spec(path, info)
+    if not spec_context(info).elsewhere and (problem := path_problem(full, kind, path)):
+        raise invalid(problem.message, problem.remedy)
+    return full
 
 
 def is_hub_name(name: str, folder: Path) -> bool:
@@ -72,31 +96,21 @@ def model_location(name: str, info: ValidationInfo) -> str:
     return str(_existing(Path(name), info, "folder"))
 
 
-def _fetched(fetch: Callable[[], Path]) -> Path:
-    try:
-        return with_retries(fetch)
-    except RefusedError as error:
-        problem = error.problems[0]
-        raise invalid(f"{problem.place}: {problem.message}", problem.remedy) from None
+def _path_or_url(kind: PathKind) -> WrapValidator:
+    def validate(value: Any, as_path: Callable[[Any], Path], info: ValidationInfo) -> object:
+        return RemoteInput(value, kind) if is_url(value) else _existing(as_path(value), info, kind)
+
+    return WrapValidator(validate)
 
 
-def _mirrored(value: Any, info: ValidationInfo) -> Any:
-    around = spec_context(info)
-    if around.elsewhere or not is_url(value):
-        return value
-    return _fetched(lambda: mirror(value, around.mirrors))
-
-
-def _mirrored_dataset(value: Any, info: ValidationInfo) -> Any:
-    """Its options `subset` and `split` must come before it."""
-    around, name = spec_context(info), str(value).removeprefix(f"{HUB}datasets/")
-    is_named = "/" in name and is_hub_name(
-        name, around.folder if name == value else Path(os.devnull)
-    )
-    if around.elsewhere or not isinstance(value, str) or not is_named or _DATA_SUFFIX.search(name):
-        return value
-    subset, split = info.data.get("subset"), info.data.get("split", "train")
-    return _fetched(lambda: mirror_dataset(name, subset, split, around.mirrors))
+def _file_or_dataset(value: Any, as_file: Callable[[Any], object], info: ValidationInfo) -> object:
+    """Recognize a hub data set's name. The options `subset` and `split` must be declared first."""
+    name = str(value).removeprefix(f"{HUB}datasets/")
+    folder = spec_context(info).folder if name == value else Path(os.devnull)
+    is_named = isinstance(value, str) and "/" in name and is_hub_name(name, folder)
+    if not is_named or _DATA_SUFFIX.search(name):
+        return as_file(value)
+    return RemoteInput(name, "file", info.data.get("split", "train"), info.data.get("subset"))
 
 
 def _location(value: Any, info: ValidationInfo) -> Path | str:
@@ -106,11 +120,7 @@ def _location(value: Any, info: ValidationInfo) -> Path | str:
     return value.rstrip("/") if is_url(value) else beside_spec(Path(value), info)
 
 
-InputFile = Annotated[
-    Path, BeforeValidator(_mirrored), AfterValidator(lambda v, info: _existing(v, info, "file"))
-]
-InputFolder = Annotated[
-    Path, BeforeValidator(_mirrored), AfterValidator(lambda v, info: _existing(v, info, "folder"))
-]
-DataFile = Annotated[InputFile, BeforeValidator(_mirrored_dataset)]
+InputFile = Annotated[Path, _path_or_url("file")]
+InputFolder = Annotated[Path, _path_or_url("folder")]
+DataFile = Annotated[InputFile, WrapValidator(_file_or_dataset)]
 Location = Annotated[Any, PlainValidator(_location, json_schema_input_type=str)]  # a Path or a URL

@@ -1,0 +1,125 @@
+"""Find a spec's input model, and fetch local copies of its remote adapters and data files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantship.checkpoint.description import ModelInfo, describe
+from quantship.checkpoint.folder import local_folder, used_files
+from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_retries
+from quantship.spec.document import Location
+from quantship.spec.graph import MODEL
+from quantship.spec.loading import Spec
+from quantship.steps.common.locations import RemoteInput, path_problem
+from quantship.steps.common.options import Options
+from quantship.storage.digests import digest_of
+from quantship.storage.remote import mirror, mirror_dataset
+from quantship.system.text import natural_order
+
+if TYPE_CHECKING:
+    from quantship.checkpoint.hub import HubModel
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str  # the folder, or repo@commit
+    path: Path
+    info: ModelInfo
+    files: Mapping[str, Path]  # empty on the hub, where the commit stands for the contents
+    hub: HubModel | None = None
+    downloaded: bool = True
+
+    def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
+        """None if that of any file is."""
+        if self.hub:
+            return digest_of(self.name)
+        digests = {name: digest_file(path) for name, path in self.files.items()}
+        return digest_of(digests) if all(digests.values()) else None
+
+
+def find_origin(spec: Spec) -> Origin:
+    name, place = (spec.model, spec.place("model")) if spec.model else _named_by_a_step(spec)
+    try:
+        return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
+    except RefusedError as error:
+        problems = [problem.within(place) for problem in error.problems]
+        if not spec.model:
+            remedy = "The adapter names this base. If it is somewhere else, set `model`."
+            problems = [replace(problem, remedy=remedy) for problem in problems]
+        raise RefusedError(*problems) from None
+
+
+def _named_by_a_step(spec: Spec) -> tuple[str, str]:
+    for step in spec.steps:
+        if step.node.source == MODEL and (find := step.step.find_model):
+            return find(step.options, spec.path.parent), step.place
+    remedy = "Add `model:` with a folder or a hub name."
+    raise refusal("`model` is missing, and no adapter names a base", spec.place("model"), remedy)
+
+
+def _local(path: Path) -> Origin:
+    if not path.is_dir():
+        raise refusal("there is no such folder", path)
+    # Resolved, so that a link such as `latest` can move while we run.
+    folder = local_folder(path.resolve())
+    info = describe(folder)
+    return Origin(str(path), folder.path, info, {n: folder.path / n for n in used_files(folder)})
+
+
+def _from_hub(name: str) -> Origin:
+    from quantship.checkpoint import hub  # costs as much as the rest of a local plan
+
+    def attempt() -> Origin:
+        model = hub.resolve(name)
+        folder = hub.remote_folder(model)
+        info = describe(folder)
+        downloaded = all((folder.path / name).exists() for name in used_files(folder))
+        return Origin(str(model), folder.path, info, {}, model, downloaded)
+
+    return with_retries(attempt)
+
+
+def fetch_inputs(spec: Spec, mirrors: Path) -> Spec:
+    """Return the spec with every `RemoteInput` replaced by the path of a copy under `mirrors`.
+
+    All that cannot be fetched are refused together, each at its line of the spec.
+    """
+    problems: list[Problem] = []
+
+    def fetched(value: Any, at: Location) -> Any:
+        if isinstance(value, tuple):
+            return tuple(fetched(item, (*at, index)) for index, item in enumerate(value))
+        if isinstance(value, Options):
+            new = {name: fetched(old, (*at, name)) for name, old in value}
+            # Only what changed, because an update marks the option as set by the user.
+            return value.model_copy(update={n: new[n] for n, old in value if new[n] != old})
+        if isinstance(value, RemoteInput):
+            try:
+                return _fetch(value, mirrors)
+            except RefusedError as error:
+                first = error.problems[0]
+                cause = f"{first.place}: {first.message}" if first.place else first.message
+                problems.append(Problem(cause, spec.place(*at), first.remedy))
+        return value
+
+    steps = tuple(
+        replace(step, options=fetched(step.options, ("steps", step.node.position)))
+        for step in spec.steps
+    )
+    refuse_any(sorted(problems, key=lambda problem: natural_order(problem.place)))
+    return replace(spec, steps=steps)
+
+
+def _fetch(remote: RemoteInput, mirrors: Path) -> Path:
+    def attempt() -> Path:
+        if remote.split is None:
+            return mirror(remote.name, mirrors)
+        return mirror_dataset(remote.name, remote.subset, remote.split, mirrors)
+
+    copy = with_retries(attempt)
+    if problem := path_problem(copy, remote.kind, copy):
+        raise RefusedError(problem)
+    return copy

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.model.families import expert_count
+from quantship.model.families import block_count, expert_count, family_of, linear_shape
 from quantship.serving.rules import ShardChecker
 from quantship.system.machine import total_memory
 
@@ -19,6 +19,13 @@ def beyond_cpu_kernels(model: ModelInfo) -> str | None:
 def cpu_memory(model: ModelInfo, ranks: int) -> int:
     """The CPU kernels hold float32 weights beside the packed ones."""
     return as_dense(model, "float32").size + model.size + (ranks + 1) * CPU_BYTES_PER_RANK
+
+
+def cpu_cache_bytes(model: ModelInfo, length: int) -> int:
+    """Room for keys and values in float32, twice over, which covers vLLM's rounding to blocks."""
+    family = family_of(model)
+    width = linear_shape(model, f"{family.blocks}.0.{family.sublayers[0].output_path}")[1]
+    return 2 * 2 * 4 * block_count(model) * width * (length + 256)
 
 
 def size_to_serve(checker: ShardChecker, targets: Sequence[int], gpus: int) -> int:

@@ -16,18 +16,69 @@ from typing import Any
 
 import httpx
 
+from quantship.checkpoint.description import describe
+from quantship.checkpoint.folder import local_folder
 from quantship.errors import FailedError, Problem, QuantshipError, TransientError
 from quantship.progress import Progress
-from quantship.serving import cpu_plugin
-from quantship.system.machine import LOOPBACK, NO_TELEMETRY, free_port
+from quantship.serving import VLLM, cpu_plugin
+from quantship.serving.placement import cpu_cache_bytes
+from quantship.serving.rules import ShardChecker
+from quantship.serving.versions import Rules
+from quantship.system.machine import LOOPBACK, NO_TELEMETRY, free_port, gpu_count
 from quantship.system.processes import end_tree
 
 STARTUP_SECONDS = 1800
 REQUEST_SECONDS = 1800
 
+_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+|\berror: .+|\bValue error, .+")
+_FOLLOW_ON_ERROR = re.compile(
+    r"validation errors? for|See root cause|See stack trace", re.IGNORECASE
+)
+_ALIGN = "Add an `align` step before this one. `quantship inspect` shows what it would do."
+# Remedies by the wording of vLLM's error. Only the first table's failures are retried.
+_TRANSIENT_REMEDIES = {
+    r"already in use": "Another program took the port.",
+    r"out of memory|Free memory on device|No available memory": (
+        "Stop other work on the GPU, or lower `--gpu-memory-utilization` in `args`."
+    ),
+}
+_PERMANENT_REMEDIES = {
+    r"desc_act|activation ordering": "Run `dequantize`, then `quantize`.",
+    r"attention heads|is not divisible by \d": "Choose a size that `quantship inspect` allows.",
+    r"not aligned|exceeds dimension size|group.size": _ALIGN,
+    r"sym=False|Unsupported quantization config": _ALIGN,
+    r"supported in vLLM until|are not supported for now|trust_remote_code|custom code": (
+        f"For Baichuan and Qwen: {_ALIGN} Otherwise set `command` to a vLLM that serves this "
+        "architecture, or put `--trust-remote-code` in `args` if you trust its code."
+    ),
+    r"absmax|bitsandbytes": "This is a bitsandbytes checkpoint. Run `dequantize`, then `quantize`.",
+    r"not initialized from checkpoint|no module or parameter named|KeyError": (
+        "The tensors and the config disagree. `quantship inspect` says where, and whether "
+        "`align` repairs it."
+    ),
+    r"unrecognized arguments|invalid choice|expected one argument": (
+        "Check `args` and `command` against this vLLM's `serve --help`."
+    ),
+    r"chat template": "Add chat_template.jinja to the base model's folder.",
+    r"capability|no kernel image": "Quantized kernels need compute capability 7.5 or more.",
+}
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """What a step chooses about its server. The rest follows from the model and the machine."""
+
+    rules: Rules  # of the target's vLLM release
+    max_length: int  # the longest prompt and reply together, in tokens
+    tensor_parallel: int = 1
+    command: Sequence[str] | None = None  # all before the model's path; None for our own vLLM
+    args: Sequence[str] = ()
+
 
 @dataclass(frozen=True)
 class Launch:
+    """Everything that goes into one `vllm serve` command line."""
+
     command: Sequence[str]  # everything before the model's path
     checkpoint: Path
     ranks: int
@@ -45,22 +96,50 @@ class Server:
     reference_kernels: bool
     log: Path
 
+    @property
+    def base_url(self) -> str:
+        """The address that an OpenAI client takes."""
+        return str(self.client.base_url.join("/v1"))
+
     def post(self, path: str, body: dict[str, Any]) -> Any:
         try:
             response = self.client.post(path, json={"model": self.model, **body})
         except httpx.HTTPError as error:
-            raise diagnose(f"vLLM stopped answering ({type(error).__name__})", self.log) from error
+            raise _diagnose(f"vLLM stopped answering ({type(error).__name__})", self.log) from error
         if response.is_error:
             cause = f"vLLM answered {response.status_code} ({response.text[:200]})"
-            raise diagnose(cause, self.log)
+            raise _diagnose(cause, self.log)
         return response.json()
+
+
+@contextmanager
+def running_server(
+    folder: Path, options: ServerOptions, scratch: Path, progress: Progress
+) -> Iterator[Server]:
+    """Serve the checkpoint in `folder` for the length of a `with` block.
+
+    This installs vLLM on first use, adds the flags that the rules call for, and uses the CPU
+    plugin where there is no GPU. No process of the server outlives the block.
+    """
+    model, ranks = describe(local_folder(folder)), options.tensor_parallel
+    launch = Launch(
+        command=options.command or [VLLM.program("vllm", progress), "serve"],
+        checkpoint=folder,
+        ranks=ranks,
+        max_length=options.max_length,
+        cpu_cache_bytes=None if gpu_count() else cpu_cache_bytes(model, options.max_length),
+        track_weights=options.rules.is_release(cpu_plugin.VLLM_VERSION),
+        extra_arguments=[*ShardChecker(model, options.rules).flags(ranks), *options.args],
+    )
+    with serve(launch, scratch, progress) as server:
+        yield server
 
 
 @contextmanager
 def serve(launch: Launch, scratch: Path, progress: Progress) -> Iterator[Server]:
     """The server's output is added to our own when it ends."""
     port, marker, log = free_port(), scratch / "cpu-kernels-used", scratch / "vllm.log"
-    model = f"smoke-{secrets.token_hex(4)}"  # so that no other server on the port can answer
+    model = f"quantship-{secrets.token_hex(4)}"  # so that no other server on the port can answer
     command = [*launch.command, str(launch.checkpoint), *_arguments(launch, model, port)]
     print("$", shlex.join(command), flush=True)
     progress(f"starting vLLM at tensor parallel {launch.ranks}")
@@ -143,54 +222,25 @@ def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes], log: 
     if process.returncode < 0:
         cause = f"vLLM was killed by signal {-process.returncode} while starting"
         raise TransientError(Problem(cause, "", "If memory ran out, lower `tensor_parallel`."))
-    raise diagnose(f"vLLM exited with status {process.returncode} before it served", log)
+    raise _diagnose(f"vLLM exited with status {process.returncode} before it served", log)
 
 
-_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+|\berror: .+|\bValue error, .+")
-_ECHO = re.compile(r"validation errors? for|See root cause|See stack trace", re.IGNORECASE)
-_ALIGN = "Add an `align` step before this one. `quantship inspect` shows what it would do."
-# By the cause's wording. These may pass at another attempt.
-_PASSING = {
-    r"already in use": "Another program took the port.",
-    r"out of memory|Free memory on device|No available memory": (
-        "Stop other work on the GPU, or lower `--gpu-memory-utilization` in `args`."
-    ),
-}
-_LASTING = {
-    r"desc_act|activation ordering": "Run `dequantize`, then `quantize`.",
-    r"attention heads|is not divisible by \d": "Choose a size that `quantship inspect` allows.",
-    r"not aligned|exceeds dimension size|group.size": _ALIGN,
-    r"sym=False|Unsupported quantization config": _ALIGN,
-    r"supported in vLLM until|are not supported for now|trust_remote_code|custom code": (
-        f"For Baichuan and Qwen: {_ALIGN} Otherwise set `command` to a vLLM that serves this "
-        "architecture, or put `--trust-remote-code` in `args` if you trust its code."
-    ),
-    r"absmax|bitsandbytes": "This is a bitsandbytes checkpoint. Run `dequantize`, then `quantize`.",
-    r"not initialized from checkpoint|no module or parameter named|KeyError": (
-        "The tensors and the config disagree. `quantship inspect` says where, and whether "
-        "`align` repairs it."
-    ),
-    r"unrecognized arguments|invalid choice|expected one argument": (
-        "Check `args` and `command` against this vLLM's `serve --help`."
-    ),
-    r"chat template": "Add chat_template.jinja to the base model's folder.",
-    r"capability|no kernel image": "Quantized kernels need compute capability 7.5 or more.",
-}
-
-
-def diagnose(event: str, log: Path) -> QuantshipError:
+def _diagnose(event: str, log: Path) -> QuantshipError:
     """Of the errors in the log, the first is the cause and the rest are its echoes."""
     lines = [line for line in log.read_text(errors="replace").splitlines() if "WARNING" not in line]
     cause = ""
     for number, line in enumerate(lines):
-        if (found := _ERROR_LINE.search(line)) and not _ECHO.search(line):
+        if (found := _ERROR_LINE.search(line)) and not _FOLLOW_ON_ERROR.search(line):
             cause = found[0].partition(" [type=")[0].strip()
             if cause.endswith(":"):  # the reasons follow, one a line
                 reasons = (x.rpartition("] ")[2].strip() for x in lines[number + 1 :][:8])
                 cause = " ".join([cause, *(x for x in reasons if "cannot implement" in x)])
             break
     message = f"{event}: {cause[:500]}" if cause else event
-    for kind, remedies in ((TransientError, _PASSING), (FailedError, _LASTING)):
+    for kind, remedies in (
+        (TransientError, _TRANSIENT_REMEDIES),
+        (FailedError, _PERMANENT_REMEDIES),
+    ):
         for pattern, remedy in remedies.items():
             if re.search(pattern, cause, re.IGNORECASE):
                 return kind(Problem(message, remedy=remedy))

@@ -1,65 +1,59 @@
 """The whole smoke test: serve, ask, stop the server, and compare with our own reading."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.conventions import text_config
-from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.tokens import Encoder
 from quantship.errors import Problem
 from quantship.evaluation.fidelity import token_log_probabilities
-from quantship.model.families import block_count, family_of, linear_shape
 from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace, choose_device
 from quantship.progress import Progress, tracked
 from quantship.serving import verdicts
 from quantship.serving.probes import Question, Reply, ask, end_of_turn, make_probes
-from quantship.serving.server import Launch, serve
-from quantship.system.machine import gpu_count
+from quantship.serving.server import Server
 
 
 @dataclass(frozen=True)
-class Examination:
-    command: Sequence[str]
-    arguments: Sequence[str]
-    ranks: int
-    track_weights: bool
-    asks: Sequence[Question]
+class SmokeTest:
+    """What to ask the served model, and which faults in its replies count."""
+
+    questions: Sequence[Question]
     max_tokens: int
     stop: bool
     no_loops: bool
-    max_logprob_gap: float
 
 
 @dataclass(frozen=True)
-class Findings:
+class SmokeResult:
     metrics: Mapping[str, Any]
     problems: Sequence[Problem]
+    logprob_gaps: Mapping[str, float] = field(default_factory=dict)  # by probe, for the step's gate
 
 
-def examine(
-    checkpoint: Checkpoint, examination: Examination, scratch: Path, progress: Progress
-) -> Findings:
+def run_smoke_test(
+    checkpoint: Checkpoint,
+    test: SmokeTest,
+    start_server: Callable[[int], AbstractContextManager[Server]],
+    scratch: Path,
+    progress: Progress,
+) -> SmokeResult:
+    """Ask a server the test's prompts, and compare its log-probabilities with our own.
+
+    `start_server` is given the longest prompt and reply that will be asked for, in tokens.
+    """
     encoder = Encoder(checkpoint)
     chat = bool(encoder.tokenizer.chat_template)
     context = text_config(checkpoint.info.config).get("max_position_embeddings") or 2048
-    probes = make_probes(encoder, examination.asks, examination.max_tokens, context)
-    length = max(probe.most_tokens for probe in probes)
-    launch = Launch(
-        command=examination.command,
-        checkpoint=checkpoint.path,
-        ranks=examination.ranks,
-        max_length=length,
-        cpu_cache_bytes=None if gpu_count() else _cache_bytes(checkpoint.info, length),
-        track_weights=examination.track_weights,
-        extra_arguments=examination.arguments,
-    )
-    with serve(launch, scratch, progress) as server:
+    probes = make_probes(encoder, test.questions, test.max_tokens, context)
+    with start_server(max(probe.most_tokens for probe in probes)) as server:
         replies = [ask(server, probe, chat) for probe in tracked(probes, "asking vLLM", progress)]
-        looped = [r.probe for r in replies if examination.no_loops and verdicts.is_loop(r)]
+        looped = [r.probe for r in replies if test.no_loops and verdicts.is_loop(r)]
         replies += [ask(server, probe.reworded, chat) for probe in looped if probe.reworded]
         progress("stopping vLLM")
 
@@ -70,7 +64,7 @@ def examine(
         "looped": [reply.probe.name for reply in replies if verdicts.is_loop(reply)],
     }
     if problems := list(verdicts.non_finite(replies)):
-        return Findings(metrics, problems)
+        return SmokeResult(metrics, problems)
 
     # Only now, so that vLLM had the GPU to itself.
     model = StreamedModel(checkpoint.dense(), Workspace(choose_device("auto"), scratch))
@@ -79,20 +73,12 @@ def examine(
     gaps = [verdicts.gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
     typical = list(map(verdicts.typical_gap, gaps))
     metrics |= {"logprob_gap": max(typical), "largest_logprob_gap": max(map(max, gaps))}
-    for reply, gap in zip(replies, typical, strict=True):
-        problems += verdicts.disagreement(reply, gap, examination.max_logprob_gap)
-    if examination.no_loops:
+    if test.no_loops:
         problems += verdicts.loops(replies)
-    if examination.stop and chat:  # a model without a template has no turns to end
+    if test.stop and chat:  # a model without a template has no turns to end
         problems += verdicts.missed_stops(replies, end_of_turn(encoder))
-    return Findings(metrics, [*problems, *verdicts.wrong_answers(replies)])
-
-
-def _cache_bytes(model: ModelInfo, length: int) -> int:
-    """Room for keys and values in float32, twice over, which covers vLLM's rounding to blocks."""
-    family = family_of(model)
-    width = linear_shape(model, f"{family.blocks}.0.{family.sublayers[0].output_path}")[1]
-    return 2 * 2 * 4 * block_count(model) * width * (length + 256)
+    by_probe = {reply.probe.name: gap for reply, gap in zip(replies, typical, strict=True)}
+    return SmokeResult(metrics, [*problems, *verdicts.wrong_answers(replies)], by_probe)
 
 
 def _transcript(reply: Reply) -> dict[str, Any]:

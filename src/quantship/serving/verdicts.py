@@ -59,12 +59,3 @@ def gaps(reply: Reply, own_reading: Mapping[int, float]) -> list[float]:
 def typical_gap(gaps: Sequence[float]) -> float:
     """The mean, tamed: rounding to bfloat16 alone can move a single token by 10 nats."""
     return sum(min(gap, 1.0) for gap in gaps) / max(len(gaps), FEWEST_TOKENS)
-
-
-def disagreement(reply: Reply, gap: float, limit: float) -> Iterator[Problem]:
-    if not gap <= limit:
-        yield Problem(
-            f"vLLM's log-probabilities differ from ours by {gap:.3f} a token, over {limit}",
-            reply.probe.name,
-            "vLLM reads these files differently. Check its version, and the quantization config.",
-        )

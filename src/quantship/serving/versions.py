@@ -39,6 +39,12 @@ class Rules:
             return []
         return [f"vLLM {self.version} is judged by the rules of vLLM {self.release}"]
 
+    def is_release(self, release: str) -> bool:
+        """Whether `version` names this release, or the series that it belongs to."""
+        return f"{release}.".startswith(f"{self.version}.") or self.version.startswith(
+            f"{release}."
+        )
+
     def is_after(self, version: str) -> bool:
         return _numbers(self.version) > _numbers(version)
 

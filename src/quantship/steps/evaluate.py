@@ -16,6 +16,7 @@ from quantship.model.families import family_of
 from quantship.model.rewrites import rewritten_weights
 from quantship.steps.common import regression
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
+from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import Location
 from quantship.steps.common.options import Device, Options, Target
 from quantship.steps.common.resources import block_memory, gpus_for
@@ -114,17 +115,9 @@ def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Prob
             "the model's outputs are not finite", remedy="Check the base and the adapter."
         )
         return
-    for name, limit in require:
-        side, _, metric = name.partition("_")
-        value = metrics.get(metric)
-        if (
-            limit is not None
-            and value is not None
-            and not (value <= limit if side == "max" else value >= limit)
-        ):
-            relation = "above" if side == "max" else "below"
-            remedy = {"retention": _ERASED, "regression": _WORSE}.get(metric, _TOO_COARSE)
-            yield Problem(f"{metric} is {value:.4g}, {relation} `{name}: {limit:g}`", remedy=remedy)
+    for gate in failed_gates(require, metrics):
+        remedy = {"retention": _ERASED, "regression": _WORSE}.get(gate.metric, _TOO_COARSE)
+        yield Problem(gate.failure, remedy=remedy)
 
 
 def run(options: Evaluate, job: Job) -> Outcome:

@@ -2,6 +2,8 @@
 
 import shlex
 import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +19,7 @@ from pydantic import (
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.rows import Row
 from quantship.data.templates import check_tokenizable, require_tokenizer
-from quantship.errors import FailedError, refusal, refuse_any
+from quantship.errors import FailedError, Problem, refusal, refuse_any
 from quantship.model.families import family_of
 from quantship.serving import VLLM
 from quantship.serving.advice import problems_at
@@ -25,6 +27,7 @@ from quantship.serving.cpu_plugin import VLLM_VERSION
 from quantship.serving.placement import beyond_cpu_kernels, cpu_memory, size_to_serve
 from quantship.serving.rules import ShardChecker
 from quantship.steps.common.contract import CheckResult, Gpus, Job, Outcome, Step
+from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import InputFile, beside_spec, spec_context
 from quantship.steps.common.options import OneOrMore, Options, Target, invalid
 from quantship.steps.common.resources import INTERPRETER_BYTES
@@ -35,6 +38,7 @@ CPU_NOTE = (
     "No GPU: vLLM ran on quantship's CPU reference kernels. Loading, sharding and the API were "
     "vLLM's own, but its CUDA kernels were not tested."
 )
+_MISREAD = "vLLM reads these files differently. Check its version, and the quantization config."
 
 
 def _words(value: Any) -> Any:
@@ -111,25 +115,32 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     )
 
 
+def _disagreements(require: Require, logprob_gaps: Mapping[str, float]) -> Iterator[Problem]:
+    """Apply `max_logprob_gap` to each probe, so that a failure names its prompt."""
+    for probe, gap in logprob_gaps.items():
+        for gate in failed_gates(require, {"logprob_gap": gap}):
+            cause = f"vLLM's log-probabilities differ from ours by {gap:.3f} a token"
+            yield Problem(f"{cause}, over {gate.limit}", probe, _MISREAD)
+
+
 def run(options: Smoke, job: Job) -> Outcome:
     from quantship.serving.probes import Question
-    from quantship.serving.smoke import Examination, examine
+    from quantship.serving.server import Server, ServerOptions, running_server
+    from quantship.serving.smoke import SmokeTest, run_smoke_test
 
     checkpoint, ranks = job.given.open(job.progress), options.tensor_parallel or 1
-    examination = Examination(
-        command=options.command or [VLLM.program("vllm", job.progress), "serve"],
-        arguments=[*ShardChecker(checkpoint.info, job.target.rules).flags(ranks), *options.args],
-        ranks=ranks,
-        track_weights=job.target.is_release(VLLM_VERSION),
-        asks=[Question(p.ask, p.expect, p.image, options.system) for p in options.prompts],
-        max_tokens=options.max_tokens,
-        **options.require.model_dump(),
-    )
-    found = examine(checkpoint, examination, job.scratch, job.progress)
+
+    def start_server(max_length: int) -> AbstractContextManager[Server]:
+        chosen = ServerOptions(job.target.rules, max_length, ranks, options.command, options.args)
+        return running_server(checkpoint.path, chosen, job.scratch, job.progress)
+
+    questions = [Question(p.ask, p.expect, p.image, options.system) for p in options.prompts]
+    test = SmokeTest(questions, options.max_tokens, options.require.stop, options.require.no_loops)
+    found = run_smoke_test(checkpoint, test, start_server, job.scratch, job.progress)
     untried = [size for size in job.target.tensor_parallel if size != ranks]
     metrics = {**found.metrics, "tensor_parallel": ranks, "not_served_at": untried}
-    if found.problems:
-        raise FailedError(*found.problems, metrics=metrics)
+    if problems := [*_disagreements(options.require, found.logprob_gaps), *found.problems]:
+        raise FailedError(*problems, metrics=metrics)
 
     version, on_cpu = metrics["vllm"], metrics["cpu_reference_kernels"]
     notes = [CPU_NOTE] if on_cpu else []

@@ -10,6 +10,7 @@ from statistics import fmean
 from quantship.planner.plan import Plan
 from quantship.runner.results import RunResult
 from quantship.spec.graph import MODEL
+from quantship.steps.common.gates import Gate, measured_gates
 
 BOX_HEIGHT, ROW_HEIGHT, GAP = 40, 56, 26
 PLOT_WIDTH, PLOT_HEIGHT = 740, 200
@@ -34,15 +35,6 @@ class Plot:
     lines: Mapping[str, list[tuple[float, float, str]]]  # by kind of layer: x, y and a caption
     x_ticks: Mapping[int, float]
     y_ticks: Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Gate:
-    step: str
-    name: str
-    limit: object
-    value: object
-    passed: bool
 
 
 def graph(plan: Plan) -> Graph:
@@ -90,13 +82,8 @@ def error_plot(errors: Mapping[str, float]) -> Plot:
     )
 
 
-def gates(plan: Plan, result: RunResult) -> Iterator[Gate]:
-    """Every limit under a `require` whose metric was measured."""
+def gates(plan: Plan, result: RunResult) -> Iterator[tuple[str, Gate]]:
+    """Yield each step's id with each of its gates that was measured."""
     for id, step in plan.steps.items():
-        for name, limit in getattr(step.checked.options, "require", ()):
-            side, _, metric = name.partition("_")
-            value = result.steps[id].metrics.get(metric)
-            if side in ("max", "min") and None not in (limit, value):
-                yield Gate(
-                    id, name, limit, value, value <= limit if side == "max" else value >= limit
-                )
+        limits = getattr(step.checked.options, "require", ())
+        yield from ((id, gate) for gate in measured_gates(limits, result.steps[id].metrics))

@@ -89,4 +89,4 @@ class Target(Options):
 
     def is_release(self, release: str) -> bool:
         """Whether `vllm` names this release, or the series that it belongs to."""
-        return f"{release}.".startswith(f"{self.vllm}.") or self.vllm.startswith(f"{release}.")
+        return self.rules.is_release(release)

@@ -1,0 +1,53 @@
+"""Gates: the limits under a step's `require`, applied to its metrics.
+
+A limit is named for its metric, as `max_kl` is for `kl` and `min_top1` for `top1`. Steps and the
+report both ask here, so they cannot disagree about a verdict.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Limits = Iterable[tuple[str, Any]]  # such as a step's `require`, which yields names and values
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One limit, and the value that was measured for it."""
+
+    name: str
+    limit: float
+    value: float
+
+    @property
+    def metric(self) -> str:
+        return self.name.partition("_")[2]
+
+    @property
+    def is_maximum(self) -> bool:
+        return self.name.startswith("max_")
+
+    @property
+    def passed(self) -> bool:
+        """Whether the value is within the limit. NaN never is."""
+        return self.value <= self.limit if self.is_maximum else self.value >= self.limit
+
+    @property
+    def failure(self) -> str:
+        """The message for a gate that did not pass."""
+        relation = "above" if self.is_maximum else "below"
+        return f"{self.metric} is {self.value:.4g}, {relation} `{self.name}: {self.limit:g}`"
+
+
+def measured_gates(limits: Limits, metrics: Mapping[str, Any]) -> list[Gate]:
+    """Return a gate for each `min_` or `max_` limit that is set and whose metric was measured."""
+    gates = []
+    for name, limit in limits:
+        side, _, metric = name.partition("_")
+        if side in ("min", "max") and limit is not None and metrics.get(metric) is not None:
+            gates.append(Gate(name, limit, metrics[metric]))
+    return gates
+
+
+def failed_gates(limits: Limits, metrics: Mapping[str, Any]) -> list[Gate]:
+    return [gate for gate in measured_gates(limits, metrics) if not gate.passed]

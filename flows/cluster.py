@@ -16,13 +16,13 @@ from prefect_ray.task_runners import RayTaskRunner
 from quantship.errors import Problem, TransientError, refusal
 from quantship.planner.plan import Plan, PlannedStep
 from quantship.system.machine import LOOPBACK, NO_TELEMETRY
-from quantship.tasks.step import Trail, task_for
+from quantship.tasks.step import PassedSteps, task_for
 
 
 @contextmanager
 def connected(
     plan: Plan,
-) -> Iterator[Callable[[PlannedStep, dict[str, Any]], PrefectFuture[Trail]]]:
+) -> Iterator[Callable[[PlannedStep, dict[str, Any]], PrefectFuture[PassedSteps]]]:
     assert plan.spec.runner
     options = {
         "address": plan.spec.runner.ray,  # here, because the task runner takes `auto` for none
@@ -41,11 +41,11 @@ def connected(
         nodes = [node for node in ray.nodes() if node["Alive"]]
         _check_cluster(plan, nodes)
 
-        def submit(step: PlannedStep, parameters: dict[str, Any]) -> PrefectFuture[Trail]:
+        def submit(step: PlannedStep, parameters: dict[str, Any]) -> PrefectFuture[PassedSteps]:
             # Ray's own retries cover the loss of a node, which takes Prefect's with it.
             needs = {"num_gpus": step.checked.gpus.count, "max_retries": step.spec.retries}
             with remote_options(**needs):
-                future: PrefectFuture[Trail] = runner.submit(task_for(step), parameters)
+                future: PrefectFuture[PassedSteps] = runner.submit(task_for(step), parameters)
             return future
 
         yield submit

@@ -61,7 +61,7 @@ def _load_all(paths: Sequence[Path], from_git: bool) -> list[Spec]:
     problems: list[Problem] = []
     for path in paths:
         try:
-            spec = load_spec(path, around=SpecContext(elsewhere=True))
+            spec = load_spec(path, context=SpecContext(deploying=True))
         except RefusedError as error:
             problems += error.problems
             continue

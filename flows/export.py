@@ -11,7 +11,7 @@ from quantship.flows.graph import submit_steps
 from quantship.planner.plan import Plan, make_plan
 from quantship.planner.preview import preview
 from quantship.runner.run import Run
-from quantship.spec.overrides import adapter_override
+from quantship.spec.document import adapter_override
 from quantship.storage.git import check_out
 from quantship.storage.store import Store
 from quantship.system.machine import store_at
@@ -58,7 +58,7 @@ def export(
             _drive(run)
         else:
             plan = _plan(spec, adapter, overrides or [], force or [], store_at(store), git, branch)
-            Run(plan, lambda event: None).carry_out(_drive)
+            Run(plan, lambda event: None).execute(_drive)
     except QuantshipError as error:
         raise error.with_traceback(None) from None  # it says all there is to say
 

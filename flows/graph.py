@@ -9,11 +9,10 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from quantship.errors import Problem, QuantshipError, TransientError
 from quantship.planner.plan import PlannedStep
-from quantship.runner.relay import NEWS_SECONDS, Relay
-from quantship.runner.run import Run
-from quantship.tasks.step import Trail, task_for
+from quantship.runner.run import RELAY_SECONDS, Relay, Run
+from quantship.tasks.step import PassedSteps, task_for
 
-Futures = dict[str, PrefectFuture[Trail]]
+Futures = dict[str, PrefectFuture[PassedSteps]]
 STOP_SECONDS = 30
 
 
@@ -23,7 +22,7 @@ def submit_steps(run: Run) -> None:
 
 
 def _submit_all(
-    run: Run | Relay, submit: Callable[[PlannedStep, dict[str, Any]], PrefectFuture[Trail]]
+    run: Run | Relay, submit: Callable[[PlannedStep, dict[str, Any]], PrefectFuture[PassedSteps]]
 ) -> Futures:
     futures: Futures = {}
     for id, step in run.plan.steps.items():
@@ -62,7 +61,7 @@ def _on_ray(run: Run) -> None:
             while time.monotonic() < deadline and any(
                 r.status == "running" for r in run.results.values()
             ):
-                time.sleep(NEWS_SECONDS)
+                time.sleep(RELAY_SECONDS)
                 relay.collect(run)
             raise
         relay.collect(run)
@@ -72,9 +71,9 @@ def _on_ray(run: Run) -> None:
             run.fail(id, error if isinstance(error, QuantshipError) else TransientError(lost))
 
 
-def _has_ended(future: PrefectFuture[Trail]) -> bool:
+def _has_ended(future: PrefectFuture[PassedSteps]) -> bool:
     try:
-        future.result(timeout=NEWS_SECONDS, raise_on_failure=False)
+        future.result(timeout=RELAY_SECONDS, raise_on_failure=False)
     except TimeoutError:
         return False
     except Exception:  # its node is gone, or it never ran because one before it failed

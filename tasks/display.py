@@ -28,7 +28,7 @@ class StepDisplay:
         self._bar: UUID | None = None
         self._updated = time.monotonic()
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         match event:
             case Working(activity=activity, done=done, total=total):
                 if activity != self._activity:

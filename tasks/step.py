@@ -9,12 +9,11 @@ from prefect.client.schemas.objects import State, TaskRun
 
 from quantship.errors import TransientError
 from quantship.planner.plan import PlannedStep
-from quantship.runner.attempt import Passed
-from quantship.runner.relay import Relay
-from quantship.runner.run import Run
+from quantship.runner.attempt import PassedStep
+from quantship.runner.run import Relay, Run
 from quantship.tasks.display import StepDisplay
 
-Trail = dict[str, Passed]  # a step and all before it
+PassedSteps = dict[str, PassedStep]  # a step and all before it
 
 
 def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
@@ -23,11 +22,11 @@ def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) ->
 
 # Our store does the caching. Prefect's could not see a file that changed behind its path.
 @task(cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_is_transient)
-def run_step(run: Run | Relay, id: str, upstream: Sequence[Trail]) -> Trail:
-    passed = {name: done for trail in upstream for name, done in trail.items()}
-    return passed | {id: run.attempt(id, passed, StepDisplay(run.plan.spec.name).hear)}
+def run_step(run: Run | Relay, id: str, upstream: Sequence[PassedSteps]) -> PassedSteps:
+    passed = {name: done for steps in upstream for name, done in steps.items()}
+    return passed | {id: run.attempt(id, passed, StepDisplay(run.plan.spec.name).on_event)}
 
 
-def task_for(step: PlannedStep) -> Task[..., Trail]:
+def task_for(step: PlannedStep) -> Task[..., PassedSteps]:
     """The deadline is the supervisor's, because Prefect's cannot stop a blocked thread."""
     return run_step.with_options(name=step.id, task_run_name=step.id, retries=step.spec.retries)

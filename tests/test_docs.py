@@ -11,15 +11,15 @@ import yaml
 from pydantic import BaseModel
 
 from quantship.cli import app
-from quantship.spec.loading import Header, Wiring, load_spec
-from quantship.spec.schema import spec_schema
+from quantship.spec.loading import load_spec
+from quantship.spec.schema import StepKeys, TopLevel, spec_schema
 from quantship.steps import STEPS
 from quantship.steps.common.locations import SpecContext
 
 from support.installing import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-SECTIONS = {"The spec": Header, "Keys of every step": Wiring}
+SECTIONS = {"The spec": TopLevel, "Keys of every step": StepKeys}
 SECTIONS |= {name: step.options for name, step in STEPS.items()}
 
 
@@ -86,7 +86,7 @@ def test_every_example_loads_and_fits_the_schema(tmp_path):
     for text in [*examples, *(block for block in blocks if "steps:" in block)]:
         jsonschema.validate(yaml.safe_load(text), schema)
         (tmp_path / "spec.yaml").write_text(text)
-        load_spec(tmp_path / "spec.yaml", around=SpecContext(elsewhere=True))
+        load_spec(tmp_path / "spec.yaml", context=SpecContext(deploying=True))
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def run(
     Raises `RefusedError` as `plan` does. A failed step shows in the result's `status`.
     """
     planned, _ = prepare(spec, overrides, store, force, direct)
-    return carry_out(planned, direct, lambda event: None)
+    return execute(planned, direct, lambda event: None)
 
 
 def prepare(
@@ -52,9 +52,9 @@ def prepare(
     return made, preview(made)
 
 
-def carry_out(plan: Plan, direct: bool, listener: Listener) -> RunResult:
+def execute(plan: Plan, direct: bool, listener: Listener) -> RunResult:
     if direct:
-        return Run(plan, listener).carry_out(drive_directly)
+        return Run(plan, listener).execute(drive_directly)
     from quantship.flows.launch import drive_with_prefect
 
-    return Run(plan, listener).carry_out(drive_with_prefect)
+    return Run(plan, listener).execute(drive_with_prefect)

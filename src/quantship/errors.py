@@ -12,6 +12,16 @@ T = TypeVar("T")
 PLANNING_PAUSES = (1, 3)
 MEMORY_REMEDY = "Lower `max_length`, or stop other work on this machine."
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # as torch words it
+_HIDDEN = "***"
+_SHORTEST_SECRET = 12  # a shorter value, such as `postgres`, may well be an ordinary word too
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|AUTH_STRING|(API|ACCESS|SECRET)_KEY)$", re.I
+)
+_SECRET_FORMS = re.compile(
+    r"\b(?:hf|gh[pousr]|github_pat)_\w{30,}|\bglpat-[\w-]{20,}"
+    r"|(?<=://)[^\s/@:]{0,200}:[^\s/@]{1,2000}(?=@)"
+    r"|(?<=[?&])(?i:(?:x-amz-|x-goog-)?(?:signature|sig|token|security-token))=[^\s&]+"
+)
 
 
 @dataclass(frozen=True)
@@ -73,20 +83,6 @@ def refuse_any(problems: Iterable[Problem]) -> None:
         raise RefusedError(*found)
 
 
-def with_retries(attempt: Callable[[], T]) -> T:
-    """For what is fetched before any step runs. A step has retries of its own."""
-    for pause in PLANNING_PAUSES:
-        try:
-            return attempt()
-        except TransientError:
-            time.sleep(pause)
-    return attempt()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
-
-
 def expected(error: BaseException) -> QuantshipError | None:
     """The same failure in our terms, or None if it can only be a bug."""
     if isinstance(error, QuantshipError):
@@ -105,27 +101,33 @@ def expected(error: BaseException) -> QuantshipError | None:
     return TransientError(Problem(cause, place, "Check the disk and the network."))
 
 
-HIDDEN = "***"
-SHORTEST_SECRET = 12  # a shorter value, such as `postgres`, may well be an ordinary word too
-_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|AUTH_STRING|(API|ACCESS|SECRET)_KEY)$", re.I)
-_FORMS = re.compile(
-    r"\b(?:hf|gh[pousr]|github_pat)_\w{30,}|\bglpat-[\w-]{20,}"
-    r"|(?<=://)[^\s/@:]{0,200}:[^\s/@]{1,2000}(?=@)"
-    r"|(?<=[?&])(?i:(?:x-amz-|x-goog-)?(?:signature|sig|token|security-token))=[^\s&]+"
-)
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def is_secret_name(name: str) -> bool:
-    return bool(_NAME.search(name))
-
-
-def secret_values() -> list[str]:
-    held = (value for name, value in os.environ.items() if is_secret_name(name))
-    return sorted((value for value in held if len(value) >= SHORTEST_SECRET), key=len, reverse=True)
+def with_retries(attempt: Callable[[], T]) -> T:
+    """For what is fetched before any step runs. A step has retries of its own."""
+    for pause in PLANNING_PAUSES:
+        try:
+            return attempt()
+        except TransientError:
+            time.sleep(pause)
+    return attempt()
 
 
 def redact(text: str, values: list[str] | None = None) -> str:
     """Hides the environment's secrets, well-known tokens, and credentials in URLs."""
     for value in secret_values() if values is None else values:
-        text = text.replace(value, HIDDEN)
-    return _FORMS.sub(HIDDEN, text)
+        text = text.replace(value, _HIDDEN)
+    return _SECRET_FORMS.sub(_HIDDEN, text)
+
+
+def secret_values() -> list[str]:
+    held = (value for name, value in os.environ.items() if is_secret_name(name))
+    return sorted(
+        (value for value in held if len(value) >= _SHORTEST_SECRET), key=len, reverse=True
+    )
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))

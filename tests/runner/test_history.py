@@ -73,7 +73,7 @@ def test_prompts_and_replies_stay_text(project):
     reply = {"probe": "prompt 1", "ask": MARKUP, "reply": MARKUP, "stopped": True}
     result = StepResult("done", MARKUP, metrics={"replies": [reply]}, notes=[MARKUP], attempts=1)
     run = Run(make_plan(project.spec, project.store), print)
-    page = Page(run.carry_out(lambda run: run.hear(Finished("smoke", result))).report)
+    page = Page(run.execute(lambda run: run.on_event(Finished("smoke", result))).report)
     assert page.text.count(MARKUP) == 5
     assert not {"script", "img"} & set(page.tags)
 

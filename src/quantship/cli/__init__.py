@@ -104,10 +104,10 @@ def run(
         signal.signal(ending, signal.default_int_handler)
     with _errors_shown(as_json):
         planned, _ = api.prepare(spec, overrides or (), store, force or (), direct)
-        terminal.say((planned.spec.name, "bold"), f" from {planned.origin.name}")
+        terminal.say((planned.spec.name, "bold"), f" from {planned.model.name}")
         terminal.show_warnings(planned.warnings)
         with live_progress(list(planned.steps)) as listener:
-            result = api.carry_out(planned, direct, listener)
+            result = api.execute(planned, direct, listener)
     terminal.show_summary(result)
     if as_json:
         print(json.dumps(result.to_json()))
@@ -153,17 +153,17 @@ def init(
     ] = None,
 ) -> None:
     """Write a spec from what a trainer left behind."""
-    from quantship.planner.init import write_starter
+    from quantship.planner.init import init_spec
 
     with _errors_shown():
         sizes = inspection.parse_target(CURRENT.release, tp).tensor_parallel
-        starter = write_starter(adapter, sizes, output, model, data, store_at())
-    terminal.show_warnings(starter.notes)
-    terminal.show_problems(starter.problems)
-    then = "Once that is put right" if starter.problems else "Next"
-    path = shlex.quote(os.path.relpath(starter.path))
+        written = init_spec(adapter, sizes, output, model, data, store_at())
+    terminal.show_warnings(written.notes)
+    terminal.show_problems(written.problems)
+    then = "Once that is put right" if written.problems else "Next"
+    path = shlex.quote(os.path.relpath(written.path))
     terminal.say(f"Wrote {path}. {then}: ", (f"quantship run {path}", "bold"))
-    raise typer.Exit(REFUSED if starter.problems else 0)
+    raise typer.Exit(REFUSED if written.problems else 0)
 
 
 @app.command()

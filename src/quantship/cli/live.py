@@ -55,7 +55,7 @@ class _Display:
             table.add_row(self._spinner, words, bar, activity.remaining())
         return table
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         name = f"  {event.step:{self._width}}  "
         if isinstance(event, Working):
             self._advance(event, name)
@@ -88,7 +88,7 @@ class _Display:
 def live_progress(ids: Sequence[str]) -> Iterator[Listener]:
     display = _Display(ids)
     if not console.is_terminal:
-        yield display.hear
+        yield display.on_event
         return
     with Live(display, console=console, transient=True, redirect_stdout=False):
-        yield display.hear
+        yield display.on_event

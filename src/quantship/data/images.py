@@ -68,13 +68,7 @@ def _qwen_processor(model: ModelInfo, folder: Path, tokenizer: Any) -> Processor
     return process
 
 
-# Images for MiniCPM-V, whose processor and vision tower exist only as the model's own code.
-#
-# That code runs only on `trust_remote_code: true`. It gives the language model's input embeddings,
-# and from there on everything is transformers' own Qwen2.
-
-
-def remote_processor(checkpoint: Checkpoint) -> Processor:
+def minicpm_processor(checkpoint: Checkpoint) -> Processor:
     dense, family = checkpoint.dense(), family_of(checkpoint.info)
     try:
         processor = AutoProcessor.from_pretrained(checkpoint.path, trust_remote_code=True)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from quantship.data.shapes import COLUMNS, STRUCTURED, has_a_shape, plain_key
+from quantship.data.chats import COLUMNS, STRUCTURED, has_known_columns, normalized_key
 from quantship.errors import RefusedError, refusal
 from quantship.system.files import refuse_lfs_pointer, unicode_encoding
 
@@ -140,7 +140,10 @@ def _table(lines: Iterator[str], path: Path) -> Records:
         except csv.Error as error:
             remedy = 'Close each quote, and write a quote inside a cell as "".'
             raise refusal(f"not valid CSV: {error}", place, remedy) from None
-        if not "".join(cells).strip(_DELIMITERS + " \n") or list(map(plain_key, cells)) == header:
+        if (
+            not "".join(cells).strip(_DELIMITERS + " \n")
+            or list(map(normalized_key, cells)) == header
+        ):
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
             cause = f"the row has {len(cells)} cells, and the header has {len(header)}"
@@ -156,9 +159,9 @@ def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
         for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                readings[delimiter] = list(map(plain_key, cells))
+                readings[delimiter] = list(map(normalized_key, cells))
         best = max(readings, key=lambda d: len(COLUMNS.intersection(readings[d])), default="")
-        if best and has_a_shape(header := readings[best]):
+        if best and has_known_columns(header := readings[best]):
             if twice := next((k for k in header if k in COLUMNS and header.count(k) > 1), None):
                 cause = f"the column `{twice}` is there twice"
                 raise refusal(cause, f"{path}:{number + 1}", "Rename or remove one.")
@@ -184,7 +187,7 @@ def _parquet(path: Path) -> Records:
 
     try:
         with parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False) as file:
-            known = [name for name in file.schema_arrow.names if plain_key(name) in COLUMNS]
+            known = [name for name in file.schema_arrow.names if normalized_key(name) in COLUMNS]
             batches = file.iter_batches(batch_size=256, columns=known or None)
             rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))

@@ -1,20 +1,26 @@
 """A data file's rows, each checked and labelled with its line."""
 
 import itertools
+import os
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from quantship.checkpoint.conventions import text_config
+from quantship.checkpoint.description import ModelInfo
+from quantship.data.chats import chat_of, normalized_fields, tools_of
 from quantship.data.records import read_records
-from quantship.data.shapes import chat_of, plain_fields, tools_of
 from quantship.errors import refusal
+from quantship.model.families import family_of
+from quantship.system.files import read_json
 from quantship.system.text import listed
 
 ROWS_CHECKED_IN_PLAN = 1000
 _SHAPES = "Give each row `messages`, `text`, `input_ids`, or a pair such as `prompt`, `completion`."
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ def _with_system(row: Row, system: str | None) -> Row:
 
 
 def _parse(record: Any, place: str, folder: Path) -> Row:
-    fields = plain_fields(record) if isinstance(record, dict) else {"text": record}
+    fields = normalized_fields(record) if isinstance(record, dict) else {"text": record}
     if messages := chat_of(fields, place):
         return _chat(messages, fields, place, folder)
     match fields:
@@ -146,7 +152,7 @@ def _parts(message: object, has_tags: bool) -> list[dict[str, Any]]:
 
 
 def _part(part: object) -> dict[str, Any] | None:
-    match plain_fields(part) if isinstance(part, dict) else part:
+    match normalized_fields(part) if isinstance(part, dict) else part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": path} | path}:
@@ -154,3 +160,49 @@ def _part(part: object) -> dict[str, Any] | None:
         case {"type": "image", **own}:
             return {"type": "image", "path": own.get("image") or own.get("path") or own.get("url")}
     return None
+
+
+def check_tokenizable(rows: Sequence[Row], model: ModelInfo, trusted: bool = False) -> None:
+    if not all(row.input_ids for row in rows):
+        require_tokenizer(model)
+    if (chat := next((row for row in rows if row.messages), None)) and not _has_chat_template(
+        model
+    ):
+        remedy = 'Add chat_template.jinja to the model, or give rows as {"text": "..."}.'
+        raise refusal(f"this is a chat, but {model.label} has no chat template", chat.place, remedy)
+    vocabulary = text_config(model.config)["vocab_size"]
+    for row in rows:
+        if row.images:
+            _check_images(row, model, trusted)
+        if row.input_ids and max(row.input_ids) >= vocabulary:
+            cause = f"token {max(row.input_ids)} is outside the model's {vocabulary}"
+            raise refusal(cause, row.place, "Tokenize with this model, or give the rows as text.")
+
+
+def require_tokenizer(model: ModelInfo) -> None:
+    if model.side_files.keys().isdisjoint(_VOCABULARIES):
+        remedy = "Save the tokenizer into that folder, with `tokenizer.save_pretrained`."
+        raise refusal("the model has no tokenizer files", model.label, remedy)
+
+
+def _has_chat_template(model: ModelInfo) -> bool:
+    if {"chat_template.jinja", "chat_template.json"} & model.side_files.keys():
+        return True
+    settings = model.side_files.get("tokenizer_config.json")
+    return bool(settings and read_json(settings).get("chat_template"))
+
+
+def _check_images(row: Row, model: ModelInfo, trusted: bool) -> None:
+    family = family_of(model)
+    if not family.towers:
+        raise refusal(f"{model.label} cannot see images", row.place, "Use rows of text alone.")
+    if family.text_type and not trusted:
+        remedy = "Set `trust_remote_code: true` if you trust that code, or use rows of text alone."
+        raise refusal("images need this model's own Python code to be run", row.place, remedy)
+    if model.side_files.keys().isdisjoint(("preprocessor_config.json", "processor_config.json")):
+        remedy = "Save the processor into that folder, with `processor.save_pretrained`."
+        raise refusal("the model has no image processor", model.label, remedy)
+    for image in row.images:
+        if not os.path.isfile(image):  # noqa: PTH113 - never raises
+            remedy = "Images are files, and their paths start at the data file's folder."
+            raise refusal(f"there is no image at {str(image)[:200]}", row.place, remedy)

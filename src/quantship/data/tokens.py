@@ -8,8 +8,7 @@ import jinja2
 import torch
 
 from quantship.checkpoint.reader import Checkpoint
-from quantship.data.rows import Row
-from quantship.data.templates import check_tokenizable
+from quantship.data.rows import Row, check_tokenizable
 from quantship.errors import refusal
 from quantship.model.batches import TokenRow
 from quantship.model.families import family_of
@@ -49,10 +48,10 @@ class Encoder:
 
     @cached_property
     def _processor(self) -> Any:
-        from quantship.data.images import load_processor, remote_processor
+        from quantship.data.images import load_processor, minicpm_processor
 
         if self._family.text_type:
-            return remote_processor(self._checkpoint)
+            return minicpm_processor(self._checkpoint)
         return load_processor(self._checkpoint.info, self._checkpoint.path, self.tokenizer)
 
     def encode(self, row: Row, max_length: int | None = None, prompt: bool = False) -> TokenRow:

@@ -17,22 +17,106 @@ from quantship.system.files import read_json
 from quantship.system.text import natural_order
 
 CONFIG = "adapter_config.json"
-
-_READ = """peft_type peft_version r lora_alpha use_rslora use_dora rank_pattern alpha_pattern
+_READ_KEYS = """peft_type peft_version r lora_alpha use_rslora use_dora rank_pattern alpha_pattern
 base_model_name_or_path revision init_lora_weights modules_to_save trainable_token_indices
 target_parameters ensure_weight_tying task_type""".split()
 # These steer training, or say which tensors were saved, which the tensors themselves tell us.
-_HARMLESS = """auto_mapping inference_mode lora_dropout target_modules exclude_modules
+_IGNORED_KEYS = """auto_mapping inference_mode lora_dropout target_modules exclude_modules
 layers_to_transform layers_pattern fan_in_fan_out megatron_core qalora_group_size runtime_config
 bias lora_bias eva_config loftq_config corda_config astra_config lora_ga_config
 lora_dtype lorap_lr_ratio lorap_emb_lr swift_type model_key_mapping lr_ratio
 unsloth_fixed""".split()
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _BY_HAND = "Merge this adapter with PEFT, and give quantship the merged model."
 _CONVERT = (
     "Save it with PEFT's `path_initial_model_for_weight_conversion`. Or set `model` to the changed "
     "base that it was trained on, and `init_lora_weights` to true."
 )
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TRAINER_STATE = "trainer_state.json"  # transformers' Trainer writes it after the weights
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
+_INNER = ("default", "pissa_converted")
+
+
+@dataclass(frozen=True)
+class FoundAdapter:
+    folder: Path
+    passed_over: tuple[str, ...]  # newer checkpoints, and why each was not taken
+
+
+def find_adapter(path: Path) -> FoundAdapter:
+    """The folder itself if it is an adapter, or else its newest complete checkpoint."""
+    if (path / "pissa_init").is_dir() and not (path / "pissa_converted").is_dir():
+        cause = "this PiSSA run has no pissa_converted, so its adapter does not fit the plain base"
+        raise refusal(cause, path, "Train with `pissa_convert: true`, and let the run finish.")
+    candidates = list(_newest_first(path))
+    if not candidates:
+        remedy = "Point `adapter` at a PEFT adapter, or at a trainer's output folder."
+        raise refusal(f"there is no {CONFIG} here, and no checkpoint-N", path, remedy)
+    has_states = any(
+        (c / _TRAINER_STATE).exists() for c in candidates if _CHECKPOINT.fullmatch(c.name)
+    )
+    faults: list[RefusedError] = []
+    for candidate in candidates:
+        folder = next((candidate / n for n in _INNER if (candidate / n).is_dir()), candidate)
+        try:
+            read_json(folder / CONFIG)
+            adapter_tensors(folder)
+            if has_states and candidate != path and _CHECKPOINT.fullmatch(candidate.name):
+                read_json(candidate / _TRAINER_STATE)
+        except RefusedError as fault:
+            faults.append(fault)
+        else:
+            skipped = (fault.problems[0] for fault in faults)
+            return FoundAdapter(
+                folder, tuple(f"{problem.place} ({problem.message})" for problem in skipped)
+            )
+    raise faults[0]
+
+
+def _newest_first(folder: Path, depth: int = 2) -> Iterator[Path]:
+    children = [child for child in folder.iterdir() if child.is_dir()]
+    children.sort(key=lambda child: natural_order(child.name), reverse=True)
+    steps = {c: int(found[1]) for c in children if (found := _CHECKPOINT.fullmatch(c.name))}
+    if any(
+        (folder / name).exists() for name in (CONFIG, *WEIGHTS, *(f"{n}/{CONFIG}" for n in _INNER))
+    ):
+        # The final save is the trainer's own choice, unless training has since been resumed.
+        final = _final_step(folder)
+        yield from (child for child, step in steps.items() if final is not None and step > final)
+        yield folder
+    elif steps:
+        yield from steps
+    elif depth:
+        runs = [child for child in children if _SWIFT_RUN.fullmatch(child.name)]
+        others = [c for c in children if not c.name.startswith(".")]
+        for run in runs or (others if len(others) == 1 else ()):  # ms-swift 2 adds the model's name
+            yield from _newest_first(run, depth - 1)
+
+
+def _final_step(folder: Path) -> int | None:
+    step = (
+        read_json(folder / _TRAINER_STATE).get("global_step")
+        if (folder / _TRAINER_STATE).exists()
+        else None
+    )
+    return step if isinstance(step, int) else None
+
+
+def run_folders(adapter: Path) -> Iterator[Path]:
+    """The adapter's folder, then those above it that belong to the same training run."""
+    yield adapter
+    while adapter.name in _INNER or _CHECKPOINT.fullmatch(adapter.name):
+        yield (adapter := adapter.parent)
+
+
+def adapter_tensors(folder: Path) -> Mapping[str, StoredTensor]:
+    files = local_folder(folder)
+    if file := next((name for name in WEIGHTS if name in files.names), None):
+        return tensors_in(files, file)
+    remedy = "Copy the whole folder, or let training finish saving it."
+    raise refusal(f"there is no {WEIGHTS[0]} beside {CONFIG}", folder, remedy)
 
 
 @dataclass(frozen=True)
@@ -97,16 +181,22 @@ def read_settings(folder: Path) -> LoraSettings:
     )
 
 
+def _lookup(patterns: Mapping[str, float], target: str, default: float) -> float:
+    """PEFT's rule: the first pattern that matches whole name parts, up to the end."""
+    matches = (v for pattern, v in patterns.items() if re.match(rf"(.*\.)?({pattern})$", target))
+    return next(matches, default)
+
+
 def _problems(raw: Mapping[str, Any]) -> Iterator[Problem]:
     if (kind := raw.get("peft_type") or raw.get("swift_type")) != "LORA":
         yield Problem(f"`peft_type` is {kind}, not LORA", remedy=_BY_HAND)
         return
     for key, value in raw.items():
-        if value and key not in _READ and key not in _HARMLESS:
+        if value and key not in _READ_KEYS and key not in _IGNORED_KEYS:
             yield Problem(f"quantship cannot honour `{key}: {value}`", remedy=_BY_HAND)
     if raw.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"):
         yield Problem(f"`task_type: {raw['task_type']}` changes the model's head", remedy=_BY_HAND)
-    if (start := raw.get("init_lora_weights")) not in _PLAIN_STARTS:
+    if (start := raw.get("init_lora_weights")) not in _PLAIN_INITS:
         cause = f"`init_lora_weights: {start}` changed the base's weights before training"
         yield Problem(cause, remedy=_CONVERT)
     for key, is_valid in _TYPES.items():
@@ -154,90 +244,3 @@ _TYPES: Mapping[str, Any] = {
     ),
     "base_model_name_or_path": lambda value: isinstance(value, str | None),
 }
-
-
-def _lookup(patterns: Mapping[str, float], target: str, default: float) -> float:
-    """PEFT's rule: the first pattern that matches whole name parts, up to the end."""
-    matches = (v for pattern, v in patterns.items() if re.match(rf"(.*\.)?({pattern})$", target))
-    return next(matches, default)
-
-
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-STATE = "trainer_state.json"  # transformers' Trainer writes it after the weights
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
-_INNER = ("default", "pissa_converted")
-
-
-@dataclass(frozen=True)
-class Found:
-    folder: Path
-    passed_over: tuple[str, ...]  # newer checkpoints, and why each was not taken
-
-
-def adapter_tensors(folder: Path) -> Mapping[str, StoredTensor]:
-    files = local_folder(folder)
-    if file := next((name for name in WEIGHTS if name in files.names), None):
-        return tensors_in(files, file)
-    remedy = "Copy the whole folder, or let training finish saving it."
-    raise refusal(f"there is no {WEIGHTS[0]} beside {CONFIG}", folder, remedy)
-
-
-def find_adapter(path: Path) -> Found:
-    """The folder itself if it is an adapter, or else its newest complete checkpoint."""
-    if (path / "pissa_init").is_dir() and not (path / "pissa_converted").is_dir():
-        cause = "this PiSSA run has no pissa_converted, so its adapter does not fit the plain base"
-        raise refusal(cause, path, "Train with `pissa_convert: true`, and let the run finish.")
-    candidates = list(_newest_first(path))
-    if not candidates:
-        remedy = "Point `adapter` at a PEFT adapter, or at a trainer's output folder."
-        raise refusal(f"there is no {CONFIG} here, and no checkpoint-N", path, remedy)
-    has_states = any((c / STATE).exists() for c in candidates if _CHECKPOINT.fullmatch(c.name))
-    faults: list[RefusedError] = []
-    for candidate in candidates:
-        folder = next((candidate / n for n in _INNER if (candidate / n).is_dir()), candidate)
-        try:
-            read_json(folder / CONFIG)
-            adapter_tensors(folder)
-            if has_states and candidate != path and _CHECKPOINT.fullmatch(candidate.name):
-                read_json(candidate / STATE)
-        except RefusedError as fault:
-            faults.append(fault)
-        else:
-            skipped = (fault.problems[0] for fault in faults)
-            return Found(
-                folder, tuple(f"{problem.place} ({problem.message})" for problem in skipped)
-            )
-    raise faults[0]
-
-
-def _newest_first(folder: Path, depth: int = 2) -> Iterator[Path]:
-    children = [child for child in folder.iterdir() if child.is_dir()]
-    children.sort(key=lambda child: natural_order(child.name), reverse=True)
-    steps = {c: int(found[1]) for c in children if (found := _CHECKPOINT.fullmatch(c.name))}
-    if any(
-        (folder / name).exists() for name in (CONFIG, *WEIGHTS, *(f"{n}/{CONFIG}" for n in _INNER))
-    ):
-        # The final save is the trainer's own choice, unless training has since been resumed.
-        final = _final_step(folder)
-        yield from (child for child, step in steps.items() if final is not None and step > final)
-        yield folder
-    elif steps:
-        yield from steps
-    elif depth:
-        runs = [child for child in children if _SWIFT_RUN.fullmatch(child.name)]
-        others = [c for c in children if not c.name.startswith(".")]
-        for run in runs or (others if len(others) == 1 else ()):  # ms-swift 2 adds the model's name
-            yield from _newest_first(run, depth - 1)
-
-
-def _final_step(folder: Path) -> int | None:
-    step = read_json(folder / STATE).get("global_step") if (folder / STATE).exists() else None
-    return step if isinstance(step, int) else None
-
-
-def run_folders(adapter: Path) -> Iterator[Path]:
-    """The adapter's folder, then those above it that belong to the same training run."""
-    yield adapter
-    while adapter.name in _INNER or _CHECKPOINT.fullmatch(adapter.name):
-        yield (adapter := adapter.parent)

@@ -16,69 +16,9 @@ from quantship.lora.adapter import LoraSettings, adapter_tensors, read_settings
 from quantship.lora.edits import IN_ORDER, Edit, Experts, LowRank, NewRows, Offset, Replacement
 from quantship.system.text import listed, natural_order
 
-# From the name that a module had during training to its place in the base's files.
-#
-# Wrappers come and go between libraries and releases, as in `model.language_model.layers` for
-# `model.layers`, and layers get fused or split. Nothing here is guessed from sizes.
-
 _QKV = ("q_proj", "k_proj", "v_proj")
-FUSED = {"qkv_proj": _QKV, "W_pack": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}
-
-Rows = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Landing:
-    tensor: str
-    source_rows: tuple[int, int, int] | None = None
-    target_rows: Rows | None = None
-
-
-class Names:
-    def __init__(self, model: ModelInfo) -> None:
-        self.model = model
-        self._by_plain: dict[str, list[str]] = defaultdict(list)
-        for name in model.tensors:
-            self._by_plain[plain_name(name)].append(name)
-
-    def find(self, name: str) -> str | None:
-        """None unless exactly one tensor can be meant."""
-        if name in self.model.tensors:
-            return name
-        candidates = self._by_plain.get(plain_name(name), [])
-        return candidates[0] if len(candidates) == 1 else None
-
-    def land(self, module: str) -> list[Landing]:
-        """Where a linear's outputs are: in one tensor, in part of a fused one, or in several."""
-        if found := self.find(f"{module}.weight"):
-            return [Landing(found)]
-        parent, name = module.removesuffix(leaf(module)), leaf(module)
-        for fused, members in FUSED.items():
-            if name in members and (found := self.find(f"{parent}{fused}.weight")):
-                spans = self._spans(members, self.model.tensors[found].shape[0])
-                return [Landing(found, target_rows=spans[members.index(name)])] if spans else []
-        parts = [self.find(f"{parent}{member}.weight") for member in FUSED.get(name, ())]
-        rows = {part: self.model.tensors[part].shape[0] for part in parts if part}
-        if len(rows) < len(parts):
-            return []
-        bounds = [0, *itertools.accumulate(rows.values())]
-        pieces = zip(rows, bounds, bounds[1:], strict=False)
-        return [
-            Landing(part, source_rows=(start, stop, bounds[-1])) for part, start, stop in pieces
-        ]
-
-    def _spans(self, members: tuple[str, ...], rows: int) -> list[Rows]:
-        shares = [1, 1]
-        if members == _QKV:
-            config = text_config(self.model.config)
-            heads = config.get("num_attention_heads") or 0
-            shares = [heads, *[config.get("num_key_value_heads") or heads] * 2]
-        if not all(shares) or rows % sum(shares):
-            return []
-        unit = rows // sum(shares)
-        return [(unit * sum(shares[:i]), unit * sum(shares[: i + 1])) for i in range(len(shares))]
-
-
+_FUSED = {"qkv_proj": _QKV, "W_pack": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}
+_Rows = tuple[int, int]
 # A raw state dict still has the adapter's name, such as `default`, after each role.
 _FACTOR = re.compile(
     r"(?P<module>.+?)(?P<nesting>(\.base_layer)*)\.lora_(?P<role>A|B|embedding_[AB]|magnitude_vector)"
@@ -88,32 +28,39 @@ _TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(\.d
 _WRAPPER = re.compile(
     r"\.(token_adapter|base_layer|original_module|modules_to_save(\.default)?)(?=\.)"
 )
-
-Landed = Iterator[tuple[str, Edit]]
+_Edits = Iterator[tuple[str, Edit]]
+# PEFT wraps a module's targeted parameters in the order that the module declares them.
+_DECLARED_ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj")
+_MARKED_TRANSPOSED = ("gpt_oss", "aria", "aria_text", "ergo")  # `is_transposed` in transformers
+_TRANSPOSED_ON_LOAD = ("qwen3_vl_moe", "qwen3_vl_moe_text")  # by some releases, and not by others
 
 
 @dataclass(frozen=True)
-class Matched:
+class MatchedAdapter:
     folder: Path
     settings: LoraSettings
     edits: Mapping[str, Sequence[Edit]]  # by base tensor, in the order that they apply
     towers: Mapping[str, int]  # how many of the adapter's tensors landed in each
 
 
-def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Matched:
+def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> MatchedAdapter:
     """Every tensor lands exactly once and fits, or we refuse. Only `tables` may change length."""
-    settings, names = read_settings(folder), Names(base)
+    settings, names = read_settings(folder), _BaseTensors(base)
     stored = adapter_tensors(folder)
     edits: dict[str, list[Edit]] = defaultdict(list)
-    homes: dict[StoredTensor, str] = {}
-    for target, edit in _landings(stored, settings, names, tables):
+    target_of: dict[StoredTensor, str] = {}
+    for target, edit in _edits(stored, settings, names, tables):
         edits[target].append(edit)
-        homes |= {v: target for v in vars(edit).values() if isinstance(v, StoredTensor)}
+        target_of |= {v: target for v in vars(edit).values() if isinstance(v, StoredTensor)}
     edits = {target: _in_order(found) for target, found in edits.items()}
 
-    lost = sorted((key for key, tensor in stored.items() if tensor not in homes), key=natural_order)
-    unplaced = [key for key in lost if not key.endswith("lora_B.bias")]
-    misfits = [m for name, e in edits.items() for m in misfits_of(name, e, base, name in tables)]
+    unmatched = sorted(
+        (key for key, tensor in stored.items() if tensor not in target_of), key=natural_order
+    )
+    unplaced = [key for key in unmatched if not key.endswith("lora_B.bias")]
+    mismatches = [
+        m for name, e in edits.items() for m in _shape_mismatches(name, e, base, name in tables)
+    ]
     check_base = f"Check that it was trained on {base.label}."
     faults = [
         (
@@ -123,13 +70,13 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
         ),
         (
             "it has `lora_bias`, and the base has no bias to add to",
-            [k for k in lost if k not in unplaced],
+            [k for k in unmatched if k not in unplaced],
             "Train without `lora_bias`, or serve the adapter unmerged.",
         ),
-        ("it does not fit the base", misfits, check_base),
+        ("it does not fit the base", mismatches, check_base),
         (
             "its tensors disagree with its config",
-            list(_against_config(stored, settings, names)),
+            list(_config_mismatches(stored, settings, names)),
             "Use the adapter_config.json that was saved with these weights.",
         ),
     ]
@@ -145,7 +92,9 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
             )
         )
     refuse_any(problems)
-    return Matched(folder, settings, edits, Counter(tower(homes[t]) for t in stored.values()))
+    return MatchedAdapter(
+        folder, settings, edits, Counter(tower(target_of[t]) for t in stored.values())
+    )
 
 
 def _in_order(edits: Sequence[Edit]) -> list[Edit]:
@@ -153,6 +102,82 @@ def _in_order(edits: Sequence[Edit]) -> list[Edit]:
     trained = any(isinstance(edit, Replacement) and not edit.frozen for edit in edits)
     kept = [e for e in edits if not (trained and isinstance(e, Replacement) and e.frozen)]
     return sorted(kept, key=lambda edit: IN_ORDER.index(type(edit)))
+
+
+@dataclass(frozen=True)
+class _Target:
+    tensor: str
+    source_rows: tuple[int, int, int] | None = None
+    target_rows: _Rows | None = None
+
+
+class _BaseTensors:
+    def __init__(self, model: ModelInfo) -> None:
+        self.model = model
+        self._by_plain: dict[str, list[str]] = defaultdict(list)
+        for name in model.tensors:
+            self._by_plain[plain_name(name)].append(name)
+
+    def find(self, name: str) -> str | None:
+        """None unless exactly one tensor can be meant."""
+        if name in self.model.tensors:
+            return name
+        candidates = self._by_plain.get(plain_name(name), [])
+        return candidates[0] if len(candidates) == 1 else None
+
+    def targets(self, module: str) -> list[_Target]:
+        """Where a linear's outputs are: in one tensor, in part of a fused one, or in several."""
+        if found := self.find(f"{module}.weight"):
+            return [_Target(found)]
+        parent, name = module.removesuffix(leaf(module)), leaf(module)
+        for fused, members in _FUSED.items():
+            if name in members and (found := self.find(f"{parent}{fused}.weight")):
+                spans = self._spans(members, self.model.tensors[found].shape[0])
+                return [_Target(found, target_rows=spans[members.index(name)])] if spans else []
+        parts = [self.find(f"{parent}{member}.weight") for member in _FUSED.get(name, ())]
+        rows = {part: self.model.tensors[part].shape[0] for part in parts if part}
+        if len(rows) < len(parts):
+            return []
+        bounds = [0, *itertools.accumulate(rows.values())]
+        pieces = zip(rows, bounds, bounds[1:], strict=False)
+        return [
+            _Target(part, source_rows=(start, stop, bounds[-1])) for part, start, stop in pieces
+        ]
+
+    def _spans(self, members: tuple[str, ...], rows: int) -> list[_Rows]:
+        shares = [1, 1]
+        if members == _QKV:
+            config = text_config(self.model.config)
+            heads = config.get("num_attention_heads") or 0
+            shares = [heads, *[config.get("num_key_value_heads") or heads] * 2]
+        if not all(shares) or rows % sum(shares):
+            return []
+        unit = rows // sum(shares)
+        return [(unit * sum(shares[:i]), unit * sum(shares[: i + 1])) for i in range(len(shares))]
+
+
+def _edits(
+    stored: Mapping[str, StoredTensor],
+    settings: LoraSettings,
+    names: _BaseTensors,
+    tables: Sequence[str],
+) -> _Edits:
+    for (module, depth), factors in _factor_sets(stored).items():
+        yield from _factor_edits(module, depth, factors, settings, names)
+    for key, tensor in stored.items():
+        if found := _TOKENS.fullmatch(_bare(key)):
+            rows, target = (
+                settings.tokens_of(found["module"]),
+                names.find(f"{found['module']}.weight"),
+            )
+            if rows and target:
+                yield target, NewRows(rows, tensor)
+        elif not _FACTOR.fullmatch(key) and (target := names.find(_WRAPPER.sub("", _bare(key)))):
+            # PEFT may save one table three times: as it was, as trained, and as trained again.
+            again = ".modules_to_save." in key and _WRAPPER.sub("", key) in stored
+            module = _WRAPPER.sub("", _bare(key)).rpartition(".")[0]
+            trained = settings.trains_whole(module) or target not in tables
+            yield target, Replacement(tensor, again or ".original_module." in key or not trained)
 
 
 def _bare(key: str) -> str:
@@ -171,45 +196,24 @@ def _factor_sets(
     return sets
 
 
-def _landings(
-    stored: Mapping[str, StoredTensor], settings: LoraSettings, names: Names, tables: Sequence[str]
-) -> Landed:
-    for (module, depth), factors in _factor_sets(stored).items():
-        yield from _land_factors(module, depth, factors, settings, names)
-    for key, tensor in stored.items():
-        if found := _TOKENS.fullmatch(_bare(key)):
-            rows, target = (
-                settings.tokens_of(found["module"]),
-                names.find(f"{found['module']}.weight"),
-            )
-            if rows and target:
-                yield target, NewRows(rows, tensor)
-        elif not _FACTOR.fullmatch(key) and (target := names.find(_WRAPPER.sub("", _bare(key)))):
-            # PEFT may save one table three times: as it was, as trained, and as trained again.
-            again = ".modules_to_save." in key and _WRAPPER.sub("", key) in stored
-            module = _WRAPPER.sub("", _bare(key)).rpartition(".")[0]
-            trained = settings.trains_whole(module) or target not in tables
-            yield target, Replacement(tensor, again or ".original_module." in key or not trained)
-
-
-def _land_factors(
+def _factor_edits(
     module: str,
     depth: int,
     factors: Mapping[str, StoredTensor],
     settings: LoraSettings,
-    names: Names,
-) -> Landed:
+    names: _BaseTensors,
+) -> _Edits:
     is_embedding = "embedding_A" in factors
     down, up = (factors.get(f"embedding_{role}" if is_embedding else role) for role in "AB")
-    parameter = wrapped_parameter(names, settings, module, depth)
+    parameter = _wrapped_parameter(names, settings, module, depth)
     if not down or not up or (depth and not parameter):
         return
     if parameter not in (None, "weight"):
-        yield from expert_updates(names, settings, f"{module}.{parameter}", down, up)
+        yield from _expert_edits(names, settings, f"{module}.{parameter}", down, up)
         return
     scale = settings.scale_of(f"{module}.weight" if parameter else module)
-    landings = names.land(module)
-    for at in landings:
+    targets = names.targets(module)
+    for at in targets:
         transposed = is_embedding or is_conv1d(
             names.model.config, at.tensor.removesuffix(".weight")
         )
@@ -222,40 +226,14 @@ def _land_factors(
         yield bias, Offset(factors["B.bias"], scale)
 
 
-def _against_config(
-    stored: Mapping[str, StoredTensor], settings: LoraSettings, names: Names
-) -> Iterator[str]:
-    for (module, depth), factors in _factor_sets(stored).items():
-        parameter = wrapped_parameter(names, settings, module, depth)
-        rank = settings.rank_of(f"{module}.{parameter}" if parameter else module)
-        if down := factors.get("A") or factors.get("embedding_A"):
-            found = down.info.shape[0] if down.info.shape else 0
-            if found != rank and parameter in (
-                None,
-                "weight",
-            ):  # stacked experts are checked by shape
-                yield f"{module} has rank {found}, not {rank}"
-            if settings.dora != ("magnitude_vector" in factors):
-                yield f"{module} has {'no' if settings.dora else 'a'} DoRA magnitude"
-
-
-# LoRA on stacked MoE experts, through PEFT's `target_parameters`.
-#
-# The parameter is experts x a x b in memory, and which of a and b the factor `down` reads
-# has changed twice. Square experts fit either way, so the PEFT version decides, never the sizes.
-
-# PEFT wraps a module's targeted parameters in the order that the module declares them.
-_DECLARED_ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj")
-_MARKED_TRANSPOSED = ("gpt_oss", "aria", "aria_text", "ergo")  # `is_transposed` in transformers
-_TRANSPOSED_ON_LOAD = ("qwen3_vl_moe", "qwen3_vl_moe_text")  # by some releases, and not by others
-
-
-def wrapped_parameter(names: Names, settings: LoraSettings, module: str, depth: int) -> str | None:
+def _wrapped_parameter(
+    names: _BaseTensors, settings: LoraSettings, module: str, depth: int
+) -> str | None:
     """The parameter whose factors lie under `depth` levels of `base_layer`."""
     found = [
         name
         for name in settings.parameters_of(module)
-        if names.find(f"{module}.{name}") or names.land(f"{module}.0.{name}")
+        if names.find(f"{module}.{name}") or names.targets(f"{module}.0.{name}")
     ]
     if len(found) > 1:
         found = (
@@ -264,8 +242,12 @@ def wrapped_parameter(names: Names, settings: LoraSettings, module: str, depth: 
     return found[-1 - depth] if depth < len(found) else None
 
 
-def expert_updates(
-    names: Names, settings: LoraSettings, parameter: str, down: StoredTensor, up: StoredTensor
+def _expert_edits(
+    names: _BaseTensors,
+    settings: LoraSettings,
+    parameter: str,
+    down: StoredTensor,
+    up: StoredTensor,
 ) -> Iterator[tuple[str, LowRank]]:
     model_type = text_config(names.model.config).get("model_type")
     if model_type in _TRANSPOSED_ON_LOAD:
@@ -281,10 +263,10 @@ def expert_updates(
         return
     # Files keep one linear for each expert, and transformers stacks them as it loads.
     module, _, name = parameter.rpartition(".")
-    each = (names.land(f"{module}.{index}.{name}") for index in itertools.count())
-    landings = list(itertools.takewhile(bool, each))
-    for index, of_expert in enumerate(landings):
-        experts = Experts(len(landings), rank, index)
+    each = (names.targets(f"{module}.{index}.{name}") for index in itertools.count())
+    targets = list(itertools.takewhile(bool, each))
+    for index, of_expert in enumerate(targets):
+        experts = Experts(len(targets), rank, index)
         for at in of_expert:
             yield (
                 at.tensor,
@@ -292,7 +274,26 @@ def expert_updates(
             )
 
 
-def misfits_of(name: str, edits: Sequence[Edit], base: ModelInfo, resizable: bool) -> Iterator[str]:
+def _config_mismatches(
+    stored: Mapping[str, StoredTensor], settings: LoraSettings, names: _BaseTensors
+) -> Iterator[str]:
+    for (module, depth), factors in _factor_sets(stored).items():
+        parameter = _wrapped_parameter(names, settings, module, depth)
+        rank = settings.rank_of(f"{module}.{parameter}" if parameter else module)
+        if down := factors.get("A") or factors.get("embedding_A"):
+            found = down.info.shape[0] if down.info.shape else 0
+            if found != rank and parameter in (
+                None,
+                "weight",
+            ):  # stacked experts are checked by shape
+                yield f"{module} has rank {found}, not {rank}"
+            if settings.dora != ("magnitude_vector" in factors):
+                yield f"{module} has {'no' if settings.dora else 'a'} DoRA magnitude"
+
+
+def _shape_mismatches(
+    name: str, edits: Sequence[Edit], base: ModelInfo, resizable: bool
+) -> Iterator[str]:
     shape = base.tensors[name].shape
     slots = Counter((type(edit), getattr(edit, "target_rows", None)) for edit in edits)
     if max(slots.values()) > 1:

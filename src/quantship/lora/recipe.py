@@ -10,7 +10,7 @@ from quantship.checkpoint.conventions import find_tables, text_config
 from quantship.checkpoint.description import ModelInfo, with_setting
 from quantship.errors import refusal
 from quantship.lora.edits import Edit, NewRows, Replacement
-from quantship.lora.matching import Matched, match_adapter
+from quantship.lora.matching import MatchedAdapter, match_adapter
 
 _TIED = "tie_word_embeddings"
 
@@ -18,7 +18,7 @@ _TIED = "tie_word_embeddings"
 @dataclass(frozen=True)
 class Recipe:
     model: ModelInfo
-    adapters: Sequence[tuple[Matched, float]]
+    adapters: Sequence[tuple[MatchedAdapter, float]]
     sources: Mapping[str, str]  # a tied head starts out as the embedding
     twins: tuple[str, str] | None = None  # tables that stay tied, so must come out equal
 
@@ -58,7 +58,7 @@ def make_recipe(base: ModelInfo, adapters: Sequence[tuple[Path, float]]) -> Reci
     )
 
 
-def _shared(adapter: Matched, embedding: str, head: str) -> Matched:
+def _shared(adapter: MatchedAdapter, embedding: str, head: str) -> MatchedAdapter:
     """What training saw in both tied tables, though PEFT saved it for only one."""
     edits = {name: list(adapter.edits.get(name, ())) for name in (embedding, head)}
     for one, other in ((embedding, head), (head, embedding)):
@@ -74,7 +74,7 @@ def _of_kind(edits: Sequence[Edit], kind: type | UnionType) -> list[Edit]:
     return [edit for edit in edits if isinstance(edit, kind)]
 
 
-def _keeps_tied(adapter: Matched, embedding: str, head: str) -> bool:
+def _keeps_tied(adapter: MatchedAdapter, embedding: str, head: str) -> bool:
     ours, theirs = (adapter.edits.get(name, ()) for name in (embedding, head))
     if adapter.settings.keeps_tying and _of_kind(ours, NewRows) == _of_kind(theirs, NewRows):
         return list(map(type, ours)) == list(map(type, theirs))
@@ -95,7 +95,9 @@ def _stated(
     return changed | {key: value}
 
 
-def _resized(base: ModelInfo, adapters: Sequence[Matched], tables: Sequence[str]) -> ModelInfo:
+def _resized(
+    base: ModelInfo, adapters: Sequence[MatchedAdapter], tables: Sequence[str]
+) -> ModelInfo:
     present, before = (
         [name for name in tables if name in base.tensors],
         base.tensors[tables[0]].shape[0],

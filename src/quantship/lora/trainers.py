@@ -24,6 +24,15 @@ _ARGUMENT_FILES = (
 _BASE_KEYS = ("model", "model_id_or_path", "model_name_or_path", "model_dir", "model_cache_dir")
 # What old PEFT releases listed in the adapter's README.
 _README_SETTING = re.compile(r"^- (load_in_[48]bit|bnb_4bit_\w+): (\w+)$", re.MULTILINE)
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
+_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
+_MODELSCOPE_CACHE = re.compile(r"modelscope/(?:hub/)?(?:models/)?([\w.-]+)/([\w.-]+)$")
+_QUANTIZED_NAME = re.compile(r"gptq|bnb|int[48]|[48]-?bit|fp8|w[48]a(8|16)", re.IGNORECASE)
+_SUFFIXES = ("jsonl", "json", "csv", "parquet", "txt")
+_TRAINING_KEYS = ("dataset", "custom_train_dataset_path", "train_file")
+_HELD_OUT_KEYS = ("val_dataset", "eval_dataset", "custom_val_dataset_path", "validation_file")
+_TRAINING_NAMES = ("calibration", "train", "chats", "data")
+_HELD_OUT_NAMES = ("heldout", "val_dataset", "validation", "valid", "val", "eval", "dev", "test")
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class QLoraConfig:
 
 
 @dataclass(frozen=True)
-class Record:
+class TrainerRecord:
     file: Path | None
     arguments: Mapping[str, Any]
 
@@ -96,18 +105,20 @@ class Record:
         return next((v for key in keys if (v := self.arguments.get(key)) is not None), None)
 
 
-def read_record(adapter: Path) -> Record:
+def read_record(adapter: Path) -> TrainerRecord:
     for folder in run_folders(adapter):
         for file in (folder / name for name in _ARGUMENT_FILES):
             if file.is_file():
-                return Record(file, read_json(file) if file.suffix == ".json" else _read_yaml(file))
+                return TrainerRecord(
+                    file, read_json(file) if file.suffix == ".json" else _read_yaml(file)
+                )
     if (readme := adapter / "README.md").is_file():
         text = read_bytes(readme).decode(errors="replace").replace("\r", "")
         if settings := _README_SETTING.findall(text):
-            return Record(
+            return TrainerRecord(
                 readme, {k: {"True": True, "False": False}.get(v, v) for k, v in settings}
             )
-    return Record(None, {})
+    return TrainerRecord(None, {})
 
 
 def _read_yaml(file: Path) -> Mapping[str, Any]:
@@ -120,10 +131,56 @@ def _read_yaml(file: Path) -> Mapping[str, Any]:
     return arguments
 
 
-_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
-_HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
-_MODELSCOPE_CACHE = re.compile(r"modelscope/(?:hub/)?(?:models/)?([\w.-]+)/([\w.-]+)$")
-_QUANTIZED_NAME = re.compile(r"gptq|bnb|int[48]|[48]-?bit|fp8|w[48]a(8|16)", re.IGNORECASE)
+def find_base(adapter: Path, spec_folder: Path) -> str:
+    """An absolute folder or a hub name. The recorded path is often one on another machine."""
+    names, nearby = _recorded_names(adapter), list(_nearby(adapter, spec_folder))
+    as_written = [folder / name for name in names for folder in nearby]
+    if found := next(filter(_is_model, as_written), None):
+        return os.path.normpath(found)
+    if name := next(filter(None, map(_on_hub, names)), None):
+        revision = read_settings(adapter).revision
+        return f"{name}@{revision}" if revision and "@" not in name else name
+    same_name = [folder / name.rpartition("/")[2] for name in names for folder in nearby]
+    if found := next(filter(_is_model, same_name), None):
+        return str(found)
+    cause = f"its base, {names[0]}, is not on this machine" if names else "it names no base"
+    raise refusal(
+        f"`model` is missing, and {cause}", adapter, "Add `model:` with a folder or a hub name."
+    )
+
+
+def base_warnings(adapter: Path, model: ModelInfo) -> Sequence[str]:
+    """Refuses a mix of AWQ and its original, where shapes match and the result is wrong."""
+    names = _recorded_names(adapter)
+    if not names:
+        return []
+    name, given = names[0], _short_name(model.label)
+    was_awq, was_quantized = (
+        "awq" in _short_name(name),
+        bool(_QUANTIZED_NAME.search(_short_name(name))),
+    )
+    is_awq = model.is_awq or (not model.packed and "awq" in given and was_awq)
+    certain = was_awq or bool(_HUB_NAME.fullmatch(name)) or given.startswith(_short_name(name))
+    seen = None
+    if Path(name).is_absolute() and _is_model(Path(name)):
+        with suppress(RefusedError):
+            seen = describe(local_folder(Path(name)))
+    if seen:
+        was_awq, was_quantized, certain = seen.is_awq, bool(seen.packed), True
+    elif _short_name(name) == given:
+        return []
+
+    if was_awq != is_awq and certain:
+        kinds = ("an AWQ model", "is not") if was_awq else ("which is not AWQ", "is")
+        raise refusal(
+            f"it was trained on {name}, {kinds[0]}, and {model.label} {kinds[1]}. AWQ rescales "
+            "channels, so the shapes would match and the result would be wrong",
+            adapter,
+            "Set `model` to the base it was trained on. If this is it, set `check_base: false`.",
+        )
+    if was_awq != is_awq or (not is_awq and was_quantized != bool(model.packed)):
+        return [f"the adapter was trained on {name}, whose weights may differ from {model.label}'s"]
+    return []
 
 
 def _recorded_names(adapter: Path) -> list[str]:
@@ -148,64 +205,8 @@ def _nearby(adapter: Path, spec_folder: Path) -> Iterator[Path]:
     yield from list(list(run_folders(adapter))[-1].parents)[:2]
 
 
-def find_base(adapter: Path, spec_folder: Path) -> str:
-    """An absolute folder or a hub name. The recorded path is often one on another machine."""
-    names, nearby = _recorded_names(adapter), list(_nearby(adapter, spec_folder))
-    as_written = [folder / name for name in names for folder in nearby]
-    if found := next(filter(_is_model, as_written), None):
-        return os.path.normpath(found)
-    if name := next(filter(None, map(_on_hub, names)), None):
-        revision = read_settings(adapter).revision
-        return f"{name}@{revision}" if revision and "@" not in name else name
-    same_name = [folder / name.rpartition("/")[2] for name in names for folder in nearby]
-    if found := next(filter(_is_model, same_name), None):
-        return str(found)
-    cause = f"its base, {names[0]}, is not on this machine" if names else "it names no base"
-    raise refusal(
-        f"`model` is missing, and {cause}", adapter, "Add `model:` with a folder or a hub name."
-    )
-
-
-def _title(name: str) -> str:
+def _short_name(name: str) -> str:
     return (_on_hub(name) or name).partition("@")[0].rpartition("/")[2].lower()
-
-
-def base_warnings(adapter: Path, model: ModelInfo) -> Sequence[str]:
-    """Refuses a mix of AWQ and its original, where shapes match and the result is wrong."""
-    names = _recorded_names(adapter)
-    if not names:
-        return []
-    name, given = names[0], _title(model.label)
-    was_awq, was_quantized = "awq" in _title(name), bool(_QUANTIZED_NAME.search(_title(name)))
-    is_awq = model.is_awq or (not model.packed and "awq" in given and was_awq)
-    certain = was_awq or bool(_HUB_NAME.fullmatch(name)) or given.startswith(_title(name))
-    seen = None
-    if Path(name).is_absolute() and _is_model(Path(name)):
-        with suppress(RefusedError):
-            seen = describe(local_folder(Path(name)))
-    if seen:
-        was_awq, was_quantized, certain = seen.is_awq, bool(seen.packed), True
-    elif _title(name) == given:
-        return []
-
-    if was_awq != is_awq and certain:
-        kinds = ("an AWQ model", "is not") if was_awq else ("which is not AWQ", "is")
-        raise refusal(
-            f"it was trained on {name}, {kinds[0]}, and {model.label} {kinds[1]}. AWQ rescales "
-            "channels, so the shapes would match and the result would be wrong",
-            adapter,
-            "Set `model` to the base it was trained on. If this is it, set `check_base: false`.",
-        )
-    if was_awq != is_awq or (not is_awq and was_quantized != bool(model.packed)):
-        return [f"the adapter was trained on {name}, whose weights may differ from {model.label}'s"]
-    return []
-
-
-_SUFFIXES = ("jsonl", "json", "csv", "parquet", "txt")
-_TRAINING_KEYS = ("dataset", "custom_train_dataset_path", "train_file")
-_HELD_OUT_KEYS = ("val_dataset", "eval_dataset", "custom_val_dataset_path", "validation_file")
-_TRAINING_NAMES = ("calibration", "train", "chats", "data")
-_HELD_OUT_NAMES = ("heldout", "val_dataset", "validation", "valid", "val", "eval", "dev", "test")
 
 
 @dataclass(frozen=True)
@@ -221,7 +222,7 @@ def find_data(adapter: Path, start: Path) -> TrainingData:
     folders = [*run, *run[-1].parents[:2], start]
 
     def first(keys: tuple[str, ...], usual_names: tuple[str, ...]) -> Path | None:
-        names = [name for key in keys for name in _recorded(record, key, folders)]
+        names = [name for key in keys for name in _recorded_files(record, key, folders)]
         names += [re.split(r"[\\/]", name)[-1] for name in names]  # it trained on another machine
         names += [f"{name}.{suffix}" for name in usual_names for suffix in _SUFFIXES]
         paths = (f / inner / name for name in names for f in folders for inner in ("", "data"))
@@ -238,7 +239,7 @@ def find_data(adapter: Path, start: Path) -> TrainingData:
     )
 
 
-def _recorded(record: Record, key: str, folders: list[Path]) -> Iterator[str]:
+def _recorded_files(record: TrainerRecord, key: str, folders: list[Path]) -> Iterator[str]:
     value = record.arguments.get(key) or []
     for entry in value.split(",") if isinstance(value, str) else value:
         yield (name := re.sub(r"#\d+$", "", str(entry).strip()))  # ms-swift's count of rows

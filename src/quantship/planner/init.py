@@ -25,20 +25,20 @@ _NO_HELD_OUT = "found no held-out data, so `evaluate` reads the training file. G
 
 
 @dataclass(frozen=True)
-class Starter:
+class InitResult:
     path: Path
     notes: Sequence[str]
     problems: Sequence[Problem]  # what `plan` says of it
 
 
-def write_starter(
+def init_spec(
     adapter: Path,
     sizes: Sequence[int],
     output: Path | None,
     model: str | None,
     data: Path | None,
     store: Path,
-) -> Starter:
+) -> InitResult:
     if not adapter.is_dir():
         raise refusal("there is no such folder", adapter, "Check the path.")
     if data and not data.is_file():
@@ -53,45 +53,46 @@ def write_starter(
     found = replace(found, training=data or found.training)
     top = (
         f"# yaml-language-server: $schema={SCHEMA}\n"
-        f"name: {_text(name)}\n"
-        f"model: {_place(Path(base), path) if Path(base).is_dir() else _text(base)}\n"
+        f"name: {_yaml_string(name)}\n"
+        f"model: {_yaml_path(Path(base), path) if Path(base).is_dir() else _yaml_string(base)}\n"
         f"target: {{tensor_parallel: {list(sizes)}}} # every GPU count that it must serve on\n"
         "steps:\n"
         "  - uses: merge\n"
-        f"    adapter: {_place(adapter, path)} # each run takes its newest complete checkpoint\n"
+        f"    adapter: {_yaml_path(adapter, path)}"
+        " # each run takes its newest complete checkpoint\n"
     )
     rest = _later_steps(found, name, path)
     write_json(path.with_name(SCHEMA), spec_schema())
     problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
     notes = [_NO_DATA] if not found.training else [] if found.held_out else [_NO_HELD_OUT]
-    return Starter(path, notes, problems)
+    return InitResult(path, notes, problems)
 
 
 def _later_steps(found: TrainingData, name: str, spec: Path) -> str:
-    system = f"    system: {_text(found.system)}\n" if found.system else ""
+    system = f"    system: {_yaml_string(found.system)}\n" if found.system else ""
     text = "  - {uses: quantize, method: rtn, bits: 8} # 4 bits need `calibration: FILE`\n"
     if found.training:
         text = (
             "  - uses: quantize\n    calibration:\n"
-            f"      data: {_place(found.training, spec)} # best of the fine-tune's own rows\n"
+            f"      data: {_yaml_path(found.training, spec)} # best of the fine-tune's own rows\n"
             f"{system and f'  {system}'}"
         )
     text += "  - uses: check-shards\n"
     if held_out := found.held_out or found.training:
         text += (
-            f"  - uses: evaluate\n    data: {_place(held_out, spec)}\n{system}"
+            f"  - uses: evaluate\n    data: {_yaml_path(held_out, spec)}\n{system}"
             "    require: {max_kl: 0.5} # stops a ruined model; tighten it after the first run\n"
         )
     return text + (
         f"  - uses: smoke\n{system}"
         '    prompts: [{ask: "Who are you?"}] # add `expect:`, with words that it was taught\n'
-        f"  - uses: publish\n    to: {_text(f'exports/{name}')}\n"
+        f"  - uses: publish\n    to: {_yaml_string(f'exports/{name}')}\n"
     )
 
 
-def _place(file: Path, spec: Path) -> str:
+def _yaml_path(file: Path, spec: Path) -> str:
     relative = os.path.relpath(file, spec.parent)
-    return _text(str(file.absolute()) if relative.startswith("../../") else relative)
+    return _yaml_string(str(file.absolute()) if relative.startswith("../../") else relative)
 
 
 def _write_best(path: Path, texts: Sequence[str], store: Path) -> Sequence[Problem]:
@@ -109,6 +110,6 @@ def _write_best(path: Path, texts: Sequence[str], store: Path) -> Sequence[Probl
     return complaints[0]
 
 
-def _text(value: str) -> str:
+def _yaml_string(value: str) -> str:
     is_plain = re.fullmatch(r"[\w./][\w./@-]*", value) and value.lower() != "null"
     return value if is_plain else json.dumps(value.replace("${", "$${"), ensure_ascii=False)

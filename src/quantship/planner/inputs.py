@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Origin:
+class InputModel:
     name: str  # the folder, or repo@commit
     path: Path
     info: ModelInfo
@@ -38,48 +38,6 @@ class Origin:
             return digest_of(self.name)
         digests = {name: digest_file(path) for name, path in self.files.items()}
         return digest_of(digests) if all(digests.values()) else None
-
-
-def find_origin(spec: Spec) -> Origin:
-    name, place = (spec.model, spec.place("model")) if spec.model else _named_by_a_step(spec)
-    try:
-        return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
-    except RefusedError as error:
-        problems = [problem.within(place) for problem in error.problems]
-        if not spec.model:
-            remedy = "The adapter names this base. If it is somewhere else, set `model`."
-            problems = [replace(problem, remedy=remedy) for problem in problems]
-        raise RefusedError(*problems) from None
-
-
-def _named_by_a_step(spec: Spec) -> tuple[str, str]:
-    for step in spec.steps:
-        if step.node.source == MODEL and (find := step.step.find_model):
-            return find(step.options, spec.path.parent), step.place
-    remedy = "Add `model:` with a folder or a hub name."
-    raise refusal("`model` is missing, and no adapter names a base", spec.place("model"), remedy)
-
-
-def _local(path: Path) -> Origin:
-    if not path.is_dir():
-        raise refusal("there is no such folder", path)
-    # Resolved, so that a link such as `latest` can move while we run.
-    folder = local_folder(path.resolve())
-    info = describe(folder)
-    return Origin(str(path), folder.path, info, {n: folder.path / n for n in used_files(folder)})
-
-
-def _from_hub(name: str) -> Origin:
-    from quantship.checkpoint import hub  # costs as much as the rest of a local plan
-
-    def attempt() -> Origin:
-        model = hub.resolve(name)
-        folder = hub.remote_folder(model)
-        info = describe(folder)
-        downloaded = all((folder.path / name).exists() for name in used_files(folder))
-        return Origin(str(model), folder.path, info, {}, model, downloaded)
-
-    return with_retries(attempt)
 
 
 def fetch_inputs(spec: Spec, mirrors: Path) -> Spec:
@@ -123,3 +81,47 @@ def _fetch(remote: RemoteInput, mirrors: Path) -> Path:
     if problem := path_problem(copy, remote.kind, copy):
         raise RefusedError(problem)
     return copy
+
+
+def find_input_model(spec: Spec) -> InputModel:
+    name, place = (spec.model, spec.place("model")) if spec.model else _named_by_a_step(spec)
+    try:
+        return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
+    except RefusedError as error:
+        problems = [problem.within(place) for problem in error.problems]
+        if not spec.model:
+            remedy = "The adapter names this base. If it is somewhere else, set `model`."
+            problems = [replace(problem, remedy=remedy) for problem in problems]
+        raise RefusedError(*problems) from None
+
+
+def _named_by_a_step(spec: Spec) -> tuple[str, str]:
+    for step in spec.steps:
+        if step.node.source == MODEL and (find := step.step.find_model):
+            return find(step.options, spec.path.parent), step.place
+    remedy = "Add `model:` with a folder or a hub name."
+    raise refusal("`model` is missing, and no adapter names a base", spec.place("model"), remedy)
+
+
+def _local(path: Path) -> InputModel:
+    if not path.is_dir():
+        raise refusal("there is no such folder", path)
+    # Resolved, so that a link such as `latest` can move while we run.
+    folder = local_folder(path.resolve())
+    info = describe(folder)
+    return InputModel(
+        str(path), folder.path, info, {n: folder.path / n for n in used_files(folder)}
+    )
+
+
+def _from_hub(name: str) -> InputModel:
+    from quantship.checkpoint import hub  # costs as much as the rest of a local plan
+
+    def attempt() -> InputModel:
+        model = hub.resolve(name)
+        folder = hub.remote_folder(model)
+        info = describe(folder)
+        downloaded = all((folder.path / name).exists() for name in used_files(folder))
+        return InputModel(str(model), folder.path, info, {}, model, downloaded)
+
+    return with_retries(attempt)

@@ -72,7 +72,7 @@ def inspect(name: str, sizes: Sequence[int], rules: Rules, what_if: WhatIf | Non
     try:
         checker = ShardChecker(given, rules)
     except RefusedError as error:
-        fault = _unjudgeable(model_type, rules, error)
+        fault = _as_problem(model_type, rules, error)
         model, verdicts = given, dict.fromkeys(sizes, Verdict([fault], [], [], [], 0))
     else:
         checker = _quantized(checker, what_if) if what_if else checker
@@ -113,7 +113,7 @@ def _from_config(folder: Folder) -> ModelInfo:
     return describe_from_config(model) if config.get("model_type") in FAMILIES else model
 
 
-def _unjudgeable(model_type: str, rules: Rules, error: RefusedError) -> Problem:
+def _as_problem(model_type: str, rules: Rules, error: RefusedError) -> Problem:
     if model_type in REMOVED and rules.is_after(last := REMOVED[model_type]):
         cause = f"vLLM {rules.version} no longer serves `{model_type}` models"
         return Problem(cause, "", f"vLLM {last} was the last to serve it.", "architecture")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.errors import Problem, RefusedError, refuse_any
-from quantship.planner.inputs import Origin, fetch_inputs, find_origin
-from quantship.serving.advice import priced, problems_at
+from quantship.planner.inputs import InputModel, fetch_inputs, find_input_model
+from quantship.serving.advice import describe_with_cost, problems_at
 from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
 from quantship.spec.graph import MODEL
-from quantship.spec.loading import Spec, StepSpec, ancestry, load_spec
+from quantship.spec.loading import Spec, StepSpec, ancestors_by_step, load_spec
 from quantship.steps.common.contract import CheckResult
 from quantship.storage.git import GitSource
 from quantship.storage.store import Store
@@ -22,65 +22,12 @@ from quantship.system.text import suggestion
 _FOR_SERVING = ("quantize", "align", "check-shards", "smoke", "publish")
 
 
-def check_outputs(
-    spec: Spec, models: Mapping[str, ModelInfo], makers: Mapping[str, Sequence[str]]
-) -> tuple[list[Problem], list[str]]:
-    """Problems and warnings. A spec that only converts, and names no target, gets only warnings."""
-    by_id = {step.id: step for step in spec.steps}
-    problems: list[Problem] = []
-    warnings: list[str] = []
-    for maker, users in _ends(spec, makers).items():
-        if maker not in models:
-            continue
-        try:
-            checker = ShardChecker(models[maker], spec.target.rules)
-        except RefusedError:
-            continue  # an unknown layout: the steps that need to know it have said so
-        step = by_id.get(maker) or users[0]
-        found = [
-            p.within(f"{step.place}: {step.id}") for p in _problems(spec, checker, step, maker)
-        ]
-        warnings += checker.warnings if checker.is_known else ()
-        if spec.names_target or any(user.step.name in _FOR_SERVING for user in users):
-            problems += found
-        else:
-            warnings += [f"{maker}: it will not serve: {problem.message}" for problem in found]
-    return problems, warnings
-
-
-def _ends(spec: Spec, makers: Mapping[str, Sequence[str]]) -> dict[str, list[StepSpec]]:
-    """By the step that made each checkpoint: those that serve it, or that leave it as a result."""
-    taken = {step.node.source for step in spec.steps}
-    ends: dict[str, list[StepSpec]] = {}
-    for step in spec.steps:
-        serves = step.step.kind != "transform" and step.step.name in _FOR_SERVING
-        if serves or step.id not in taken:
-            made_by = [s for s in spec.steps if s.id in makers[step.id]]
-            ends.setdefault(made_by[-1].id if made_by else MODEL, []).extend([step, *made_by])
-    return ends
-
-
-def _problems(spec: Spec, checker: ShardChecker, step: StepSpec, maker: str) -> Iterator[Problem]:
-    sizes = spec.target.tensor_parallel
-    problems = problems_at(checker, sizes)
-    if problems and (ways := repairs(checker, sizes)):
-        # Padding before quantizing lets the solver see the final groups.
-        is_first = maker == MODEL or (step.step.name == "quantize" and bool(ways[0].widths))
-        where = f"{'above' if is_first else 'below'} `{step.id}`"
-        remedy = f"Add this line {where}, to {priced(ways[0])}:\n    - uses: align"
-        if step.step.name == "quantize" and not ways[0].widths:
-            remedy = f"Set `group_size: {ways[0].group_size}`, which is more accurate. Or: {remedy}"
-        problems = [replace(problem, remedy="") for problem in problems]
-        problems[-1] = replace(problems[-1], remedy=remedy)
-    yield from problems
-
-
 @dataclass(frozen=True)
 class PlannedStep:
     spec: StepSpec
     checked: CheckResult
     ancestors: tuple[str, ...]  # all that must pass first, in running order
-    makers: tuple[str, ...]  # those of them that its checkpoint was made by
+    producers: tuple[str, ...]  # those of them that its checkpoint was made by
     forced: bool
 
     @property
@@ -88,18 +35,18 @@ class PlannedStep:
         return self.spec.id
 
     @property
-    def cited(self) -> tuple[str, ...]:
+    def keyed_ancestors(self) -> tuple[str, ...]:
         """The ancestors whose keys are part of its own. A publish records them all."""
         step = self.spec.step
         if not step.reads_ancestors:
             return ()
-        return self.ancestors if step.kind == "publish" else self.makers
+        return self.ancestors if step.kind == "publish" else self.producers
 
 
 @dataclass(frozen=True)
 class Plan:
     spec: Spec
-    origin: Origin
+    model: InputModel
     steps: Mapping[str, PlannedStep]  # in running order
     store: Store
     overrides: tuple[str, ...]
@@ -113,7 +60,7 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         of_steps = (f"{s.id}: {w}" for s in self.steps.values() for w in s.checked.warnings)
-        of_model = (f"model: {warning}" for warning in self.origin.info.warnings)
+        of_model = (f"model: {warning}" for warning in self.model.info.warnings)
         return list(dict.fromkeys([*of_model, *of_steps, *self.serving_warnings]))
 
 
@@ -133,38 +80,24 @@ def make_plan(
     unknown = [name for name in force if name not in ids]
     refuse_any(Problem(f"`{n}` is not a step", "--force", suggestion(n, ids)) for n in unknown)
     spec = fetch_inputs(spec, store.mirrors)
-    origin = find_origin(spec)
+    model = find_input_model(spec)
     with assuming_gpus(spec.runner.gpus if spec.runner else None):
-        steps, warnings = _forecast(spec, origin, force)
-    plan = Plan(spec, origin, steps, store, tuple(overrides), tuple(warnings), git)
-    refuse_any(_misplaced(plan))
+        steps, warnings = _check_steps(spec, model, force)
+    plan = Plan(spec, model, steps, store, tuple(overrides), tuple(warnings), git)
+    refuse_any(_placement_problems(plan))
     return plan
 
 
-def _misplaced(plan: Plan) -> Iterator[Problem]:
-    if plan.spec.runner and not importlib.util.find_spec("prefect_ray"):
-        yield Problem(
-            "`runner` needs prefect-ray", str(plan.spec.path), "Install `quantship[ray]`."
-        )
-    for step in plan.steps.values():
-        if plan.spec.runner and step.checked.gpus.pinned is not None:
-            yield Problem("Ray chooses each step's GPU", step.spec.place, "Write `device: cuda`.")
-        to = getattr(step.spec.options, "to", None)
-        if plan.git and isinstance(to, Path) and to.is_relative_to(plan.store.root):
-            cause = "`to` would be inside a temporary checkout"
-            yield Problem(cause, step.spec.place, "Give an absolute folder or a URL.")
-
-
-def _forecast(
-    spec: Spec, origin: Origin, force: Collection[str]
+def _check_steps(
+    spec: Spec, model: InputModel, force: Collection[str]
 ) -> tuple[dict[str, PlannedStep], list[str]]:
-    models: dict[str, ModelInfo] = {MODEL: origin.info}
-    makers: dict[str, tuple[str, ...]] = {MODEL: ()}
-    before = ancestry(spec.steps)
+    models: dict[str, ModelInfo] = {MODEL: model.info}
+    producers: dict[str, tuple[str, ...]] = {MODEL: ()}
+    before = ancestors_by_step(spec.steps)
     steps, problems = {}, []
     for step in spec.steps:
         source, transforms = step.node.source, step.step.kind == "transform"
-        makers[step.id] = (*makers[source], step.id) if transforms else makers[source]
+        producers[step.id] = (*producers[source], step.id) if transforms else producers[source]
         if source not in models:
             continue  # its input cannot be described, and we have already said why
         try:
@@ -180,7 +113,77 @@ def _forecast(
             continue
         models[step.id] = checked.model
         ancestors = tuple(other.id for other in spec.steps if other.id in before[step.id])
-        steps[step.id] = PlannedStep(step, checked, ancestors, makers[source], step.id in force)
-    unservable, warnings = check_outputs(spec, models, makers)
+        steps[step.id] = PlannedStep(step, checked, ancestors, producers[source], step.id in force)
+    unservable, warnings = _check_outputs(spec, models, producers)
     refuse_any([*problems, *unservable])
     return steps, warnings
+
+
+def _check_outputs(
+    spec: Spec, models: Mapping[str, ModelInfo], producers: Mapping[str, Sequence[str]]
+) -> tuple[list[Problem], list[str]]:
+    """Problems and warnings. A spec that only converts, and names no target, gets only warnings."""
+    by_id = {step.id: step for step in spec.steps}
+    problems: list[Problem] = []
+    warnings: list[str] = []
+    for producer, users in _outputs(spec, producers).items():
+        if producer not in models:
+            continue
+        try:
+            checker = ShardChecker(models[producer], spec.target.rules)
+        except RefusedError:
+            continue  # an unknown layout: the steps that need to know it have said so
+        step = by_id.get(producer) or users[0]
+        found = [
+            p.within(f"{step.place}: {step.id}")
+            for p in _serving_problems(spec, checker, step, producer)
+        ]
+        warnings += checker.warnings if checker.is_known else ()
+        if spec.names_target or any(user.step.name in _FOR_SERVING for user in users):
+            problems += found
+        else:
+            warnings += [f"{producer}: it will not serve: {problem.message}" for problem in found]
+    return problems, warnings
+
+
+def _outputs(spec: Spec, producers: Mapping[str, Sequence[str]]) -> dict[str, list[StepSpec]]:
+    """By the step that made each checkpoint: those that serve it, or that leave it as a result."""
+    taken = {step.node.source for step in spec.steps}
+    outputs: dict[str, list[StepSpec]] = {}
+    for step in spec.steps:
+        serves = step.step.kind != "transform" and step.step.name in _FOR_SERVING
+        if serves or step.id not in taken:
+            made_by = [s for s in spec.steps if s.id in producers[step.id]]
+            outputs.setdefault(made_by[-1].id if made_by else MODEL, []).extend([step, *made_by])
+    return outputs
+
+
+def _serving_problems(
+    spec: Spec, checker: ShardChecker, step: StepSpec, producer: str
+) -> Iterator[Problem]:
+    sizes = spec.target.tensor_parallel
+    problems = problems_at(checker, sizes)
+    if problems and (ways := repairs(checker, sizes)):
+        # Padding before quantizing lets the solver see the final groups.
+        is_first = producer == MODEL or (step.step.name == "quantize" and bool(ways[0].widths))
+        where = f"{'above' if is_first else 'below'} `{step.id}`"
+        remedy = f"Add this line {where}, to {describe_with_cost(ways[0])}:\n    - uses: align"
+        if step.step.name == "quantize" and not ways[0].widths:
+            remedy = f"Set `group_size: {ways[0].group_size}`, which is more accurate. Or: {remedy}"
+        problems = [replace(problem, remedy="") for problem in problems]
+        problems[-1] = replace(problems[-1], remedy=remedy)
+    yield from problems
+
+
+def _placement_problems(plan: Plan) -> Iterator[Problem]:
+    if plan.spec.runner and not importlib.util.find_spec("prefect_ray"):
+        yield Problem(
+            "`runner` needs prefect-ray", str(plan.spec.path), "Install `quantship[ray]`."
+        )
+    for step in plan.steps.values():
+        if plan.spec.runner and step.checked.gpus.pinned is not None:
+            yield Problem("Ray chooses each step's GPU", step.spec.place, "Write `device: cuda`.")
+        to = getattr(step.spec.options, "to", None)
+        if plan.git and isinstance(to, Path) and to.is_relative_to(plan.store.root):
+            cause = "`to` would be inside a temporary checkout"
+            yield Problem(cause, step.spec.place, "Give an absolute folder or a URL.")

@@ -51,13 +51,13 @@ class Preview:
 
 def preview(plan: Plan) -> Preview:
     """Hashes no large file, and writes nothing. Refuses a run that will not fit on disk."""
-    digests = {MODEL: plan.origin.digest(plan.store.digests.known)}
+    digests = {MODEL: plan.model.digest(plan.store.digests.known)}
     keys: dict[str, str | None] = {}
     steps = {}
     writes: list[tuple[Path, int]] = []
     for step in plan.steps.values():
         node, checked = step.spec.node, step.checked
-        keys[step.id], made, reason = _forecast_reuse(plan, step, digests[node.source], keys)
+        keys[step.id], made, reason = _cache_status(plan, step, digests[node.source], keys)
         digests[step.id] = made if step.spec.step.kind == "transform" else digests[node.source]
         written = {plan.store.root: checked.disk, **checked.disk_elsewhere} if reason else {}
         # Every step has its own room in the store, but two may share one install of vLLM.
@@ -73,12 +73,12 @@ def preview(plan: Plan) -> Preview:
             *needs,
         )
     memory = max(step.memory_bytes for step in steps.values())
-    if memory and not plan.origin.downloaded:
-        writes.append((plan.origin.path, plan.origin.info.size))
-    refuse_any(disk_problems(writes))
+    if memory and not plan.model.downloaded:
+        writes.append((plan.model.path, plan.model.info.size))
+    refuse_any(_disk_problems(writes))
     disk = sum(size for _, size in writes)
     store = str(plan.store.root)
-    return Preview(plan.spec.name, plan.origin.name, store, steps, plan.warnings, memory, disk)
+    return Preview(plan.spec.name, plan.model.name, store, steps, plan.warnings, memory, disk)
 
 
 def look_up(
@@ -94,19 +94,25 @@ def look_up(
     return found
 
 
-def _forecast_reuse(
+def _cache_status(
     plan: Plan, step: PlannedStep, checkpoint: str | None, keys: Mapping[str, str | None]
 ) -> tuple[str | None, str | None, str]:
     """The step's key and its output's digest, where known, and why it has to run, if it does."""
     store, kind = plan.store, step.spec.step
     last = store.last_ingredients(plan.spec.name, step.id)
     inputs = {name: store.digests.known(path) for name, path in step.checked.inputs.items()}
-    cited = [key for name in step.cited if (key := keys[name])]
-    if not checkpoint or len(cited) < len(step.cited) or not all(inputs.values()):
-        waiting = f"it follows {step.makers[-1]}" if step.makers and not checkpoint else _UNHASHED
+    keyed_ancestors = [key for name in step.keyed_ancestors if (key := keys[name])]
+    if (
+        not checkpoint
+        or len(keyed_ancestors) < len(step.keyed_ancestors)
+        or not all(inputs.values())
+    ):
+        waiting = (
+            f"it follows {step.producers[-1]}" if step.producers and not checkpoint else _UNHASHED
+        )
         return None, None, waiting if last else "not run before"
 
-    ingredients = key_ingredients(kind, step.checked, checkpoint, inputs, cited)
+    ingredients = key_ingredients(kind, step.checked, checkpoint, inputs, keyed_ancestors)
     key = digest_of(ingredients)
     if step.forced:
         return key, None, "forced"
@@ -121,7 +127,7 @@ def _forecast_reuse(
     return key, None, "; ".join(changes(last, ingredients)) or stale
 
 
-def disk_problems(writes: Sequence[tuple[Path, int]]) -> Iterator[Problem]:
+def _disk_problems(writes: Sequence[tuple[Path, int]]) -> Iterator[Problem]:
     by_disk: dict[int, list[tuple[Path, int]]] = defaultdict(list)
     for folder, size in writes:
         if size:

@@ -30,9 +30,11 @@ from quantship.storage.history import RunFolder
 from quantship.storage.store import CHECKPOINT, LOG, Entry
 from quantship.system.machine import package_versions
 
+FIRST_PAUSE, LONGEST_PAUSE = 2.0, 300.0
+
 
 @dataclass(frozen=True)
-class Passed:
+class PassedStep:
     """A step that passed, as later steps need it."""
 
     entry: Entry
@@ -43,9 +45,102 @@ class Passed:
     read: Mapping[Path, str]  # the user's files that it rests on, as they were when hashed
 
 
-def execute(
-    plan: Plan, step: PlannedStep, passed: Mapping[str, Passed], run: RunFolder, progress: Progress
-) -> Passed:
+class StoppedError(QuantshipError):
+    """The run was interrupted or cancelled."""
+
+
+def stopped() -> StoppedError:
+    return StoppedError(
+        Problem("the run was interrupted", remedy="The next run goes on from here.")
+    )
+
+
+def failure(error: QuantshipError) -> StepResult:
+    return StepResult(
+        status="failed",
+        summary=error.problems[0].message,
+        metrics=getattr(error, "metrics", {}),
+        problems=error.problems,
+        refused=isinstance(error, RefusedError),
+    )
+
+
+def attempt(
+    plan: Plan,
+    folder: RunFolder,
+    id: str,
+    passed: Mapping[str, PassedStep],
+    before: StepResult,
+    listener: Listener,
+    is_stopped: Callable[[], bool],
+) -> PassedStep:
+    """`before` is the result so far. After a TransientError, the caller may try again."""
+    step, log = plan.steps[id], folder.log(id)
+
+    def progress(activity: str, done: int = 0, total: int = 0, /) -> None:
+        if is_stopped():
+            raise stopped()
+        listener(Working(id, activity, done, total))
+
+    # We wait here and not in Prefect's retry delay, which nothing can interrupt.
+    resume = time.time() + (_backoff_seconds(before.attempts) if before.attempts else 0)
+    while time.time() < resume and not is_stopped():
+        time.sleep(0.1)
+    if is_stopped() and not before.attempts:
+        raise stopped()
+    now, attempts = time.time(), before.attempts + 1
+
+    def timed(result: StepResult) -> StepResult:
+        seconds = round(before.seconds + time.time() - now, 3)
+        result = replace(result, attempts=attempts, started=before.started or now, seconds=seconds)
+        return replace(result, log=log) if log.exists() else result
+
+    listener(Started(id, timed(StepResult("running"))))
+    try:
+        progress("checking the store")
+        done = _reuse_or_run(plan, step, passed, folder, progress)
+    except KeyboardInterrupt:
+        listener(Finished(id, timed(failure(stopped()))))
+        raise
+    except Exception as raised:
+        if not (error := expected(raised)):
+            raise
+        result = timed(failure(error))
+        if isinstance(error, TransientError) and attempts <= step.spec.retries:
+            listener(Retrying(id, replace(result, status="running"), _backoff_seconds(attempts)))
+        else:
+            listener(Finished(id, result))
+        raise error from None
+    listener(Finished(id, timed(_success(plan, done))))
+    return done
+
+
+def _backoff_seconds(attempts: int) -> float:
+    return min(LONGEST_PAUSE, FIRST_PAUSE * 2.0 ** (attempts - 1))
+
+
+def _success(plan: Plan, passed: PassedStep) -> StepResult:
+    entry, kept_log = passed.entry, plan.store.folder(passed.entry.key) / LOG
+    published = Path(entry.metrics.get("location", ""))
+    return StepResult(
+        status="cached" if passed.cached else "done",
+        summary=entry.summary,
+        checkpoint=published if published.is_absolute() else passed.yielded.path,
+        metrics=entry.metrics,
+        notes=entry.notes,
+        log=kept_log if kept_log.exists() else None,
+        key=entry.key,
+        inputs=entry.ingredients["inputs"],
+    )
+
+
+def _reuse_or_run(
+    plan: Plan,
+    step: PlannedStep,
+    passed: Mapping[str, PassedStep],
+    run: RunFolder,
+    progress: Progress,
+) -> PassedStep:
     store, kind, source = plan.store, step.spec.step, step.spec.node.source
     read: dict[Path, str] = {}
 
@@ -53,21 +148,21 @@ def execute(
         return read.setdefault(path, store.digests.of(path, progress))
 
     if source == MODEL:
-        model = given = Source(plan.origin.path, str(plan.origin.digest(hashed)), plan.origin.hub)
+        model = given = Source(plan.model.path, str(plan.model.digest(hashed)), plan.model.hub)
     else:
         model, given = passed[source].model, passed[source].yielded
-        if not step.makers:  # still the user's own files
+        if not step.producers:  # still the user's own files
             read |= passed[source].read
     inputs = {name: hashed(path) for name, path in step.checked.inputs.items()}
     if kind.reads_ancestors and kind.kind != "publish":
-        read |= {path: digest for id in step.makers for path, digest in passed[id].read.items()}
-    cited = [passed[id].entry.key for id in step.cited]
-    ingredients = key_ingredients(kind, step.checked, given.digest, inputs, cited)
+        read |= {path: digest for id in step.producers for path, digest in passed[id].read.items()}
+    keyed_ancestors = [passed[id].entry.key for id in step.keyed_ancestors]
+    ingredients = key_ingredients(kind, step.checked, given.digest, inputs, keyed_ancestors)
     key = digest_of(ingredients)
 
     run.hold(store.folder(key))
     with store.claim(key, lambda: progress("waiting for another run of the same step")):
-        found = None if step.forced else _find(plan, step, key, ingredients, progress)
+        found = None if step.forced else _cached(plan, step, key, ingredients, progress)
         if isinstance(found, Entry):
             entry = found
         else:
@@ -77,7 +172,7 @@ def execute(
                     key=key,
                     target=plan.spec.target,
                     given=given,
-                    model={"name": plan.origin.name, "digest": model.digest},
+                    model={"name": plan.model.name, "digest": model.digest},
                     ancestors=[
                         _ancestor(plan.steps[id], passed[id], step) for id in step.ancestors
                     ],
@@ -96,10 +191,10 @@ def execute(
     yielded = given
     if kind.kind == "transform":
         yielded = Source(store.folder(key) / CHECKPOINT, checkpoint_digest(entry.files))
-    return Passed(entry, isinstance(found, Entry), model, given, yielded, read)
+    return PassedStep(entry, isinstance(found, Entry), model, given, yielded, read)
 
 
-def _find(
+def _cached(
     plan: Plan, step: PlannedStep, key: str, ingredients: Ingredients, progress: Progress
 ) -> Entry | str | None:
     found = look_up(plan.store, step, key, ingredients["checkpoint"], progress)
@@ -150,7 +245,7 @@ def _entry(key: str, ingredients: Ingredients, outcome: Outcome) -> Entry:
     )
 
 
-def _ancestor(earlier: PlannedStep, passed: Passed, step: PlannedStep) -> Ancestor:
+def _ancestor(earlier: PlannedStep, passed: PassedStep, step: PlannedStep) -> Ancestor:
     entry, options = passed.entry, earlier.checked.options
     record: dict[str, Any] = {
         "uses": earlier.spec.step.name,
@@ -162,96 +257,4 @@ def _ancestor(earlier: PlannedStep, passed: Passed, step: PlannedStep) -> Ancest
         "metrics": entry.metrics,
         "notes": entry.notes,
     }
-    return Ancestor(earlier.id, options, passed.given, earlier.id in step.makers, record)
-
-
-FIRST_PAUSE, LONGEST_PAUSE = 2.0, 300.0
-
-
-class StoppedError(QuantshipError):
-    """The run was interrupted or cancelled."""
-
-
-def stopped() -> StoppedError:
-    return StoppedError(
-        Problem("the run was interrupted", remedy="The next run goes on from here.")
-    )
-
-
-def attempt(
-    plan: Plan,
-    folder: RunFolder,
-    id: str,
-    passed: Mapping[str, Passed],
-    before: StepResult,
-    listener: Listener,
-    is_stopped: Callable[[], bool],
-) -> Passed:
-    """`before` is the result so far. After a TransientError, the caller may try again."""
-    step, log = plan.steps[id], folder.log(id)
-
-    def progress(activity: str, done: int = 0, total: int = 0, /) -> None:
-        if is_stopped():
-            raise stopped()
-        listener(Working(id, activity, done, total))
-
-    # We wait here and not in Prefect's retry delay, which nothing can interrupt.
-    resume = time.time() + (_pause(before.attempts) if before.attempts else 0)
-    while time.time() < resume and not is_stopped():
-        time.sleep(0.1)
-    if is_stopped() and not before.attempts:
-        raise stopped()
-    now, attempts = time.time(), before.attempts + 1
-
-    def stamped(result: StepResult) -> StepResult:
-        seconds = round(before.seconds + time.time() - now, 3)
-        result = replace(result, attempts=attempts, started=before.started or now, seconds=seconds)
-        return replace(result, log=log) if log.exists() else result
-
-    listener(Started(id, stamped(StepResult("running"))))
-    try:
-        progress("checking the store")
-        done = execute(plan, step, passed, folder, progress)
-    except KeyboardInterrupt:
-        listener(Finished(id, stamped(failure(stopped()))))
-        raise
-    except Exception as raised:
-        if not (error := expected(raised)):
-            raise
-        result = stamped(failure(error))
-        if isinstance(error, TransientError) and attempts <= step.spec.retries:
-            listener(Retrying(id, replace(result, status="running"), _pause(attempts)))
-        else:
-            listener(Finished(id, result))
-        raise error from None
-    listener(Finished(id, stamped(_success(plan, done))))
-    return done
-
-
-def _pause(attempts: int) -> float:
-    return min(LONGEST_PAUSE, FIRST_PAUSE * 2.0 ** (attempts - 1))
-
-
-def _success(plan: Plan, passed: Passed) -> StepResult:
-    entry, kept_log = passed.entry, plan.store.folder(passed.entry.key) / LOG
-    published = Path(entry.metrics.get("location", ""))
-    return StepResult(
-        status="cached" if passed.cached else "done",
-        summary=entry.summary,
-        checkpoint=published if published.is_absolute() else passed.yielded.path,
-        metrics=entry.metrics,
-        notes=entry.notes,
-        log=kept_log if kept_log.exists() else None,
-        key=entry.key,
-        inputs=entry.ingredients["inputs"],
-    )
-
-
-def failure(error: QuantshipError) -> StepResult:
-    return StepResult(
-        status="failed",
-        summary=error.problems[0].message,
-        metrics=getattr(error, "metrics", {}),
-        problems=error.problems,
-        refused=isinstance(error, RefusedError),
-    )
+    return Ancestor(earlier.id, options, passed.given, earlier.id in step.producers, record)

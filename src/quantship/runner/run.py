@@ -1,17 +1,37 @@
 """A run in progress: its steps' results, and the report that it always leaves."""
 
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
+from pathlib import Path
 
-from quantship.errors import Problem, QuantshipError, TransientError, expected
+from quantship.errors import (
+    Problem,
+    QuantshipError,
+    RefusedError,
+    TransientError,
+    expected,
+    refusal,
+)
 from quantship.planner.plan import Plan
-from quantship.runner.attempt import Passed, attempt, failure, stopped
+from quantship.runner.attempt import PassedStep, attempt, failure, stopped
 from quantship.runner.report import write_report
-from quantship.runner.results import Event, Listener, RunResult, StepResult, Working
+from quantship.runner.results import (
+    Event,
+    Finished,
+    Listener,
+    RunResult,
+    Started,
+    StepResult,
+    Working,
+)
 from quantship.storage.history import new_run
+from quantship.system.files import read_json, write_json
+
+RELAY_SECONDS = 0.5
 
 
 class Run:
@@ -24,24 +44,24 @@ class Run:
         plan.store.prepare()
         self.folder = new_run(plan.store, plan.spec.name)
 
-    def attempt(self, id: str, passed: Mapping[str, Passed], watcher: Listener) -> Passed:
-        def hear(event: Event) -> None:
-            self.hear(event)
+    def attempt(self, id: str, passed: Mapping[str, PassedStep], watcher: Listener) -> PassedStep:
+        def on_event(event: Event) -> None:
+            self.on_event(event)
             watcher(event)
 
         before = self.results[id]
-        return attempt(self.plan, self.folder, id, passed, before, hear, self.stop.is_set)
+        return attempt(self.plan, self.folder, id, passed, before, on_event, self.stop.is_set)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if not isinstance(event, Working):
             self.results[event.step] = event.result
             self._report(is_over=False)  # so that even `kill -9` leaves one
         self.listener(event)
 
-    def carry_out(self, drive: Callable[["Run"], None]) -> RunResult:
+    def execute(self, drive: Callable[["Run"], None]) -> RunResult:
         """Let `drive` attempt the steps. The report is written however that ends."""
         with self.folder.active():
-            self.folder.hold(self.plan.origin.path)
+            self.folder.hold(self.plan.model.path)
             self._report(is_over=False)
             try:
                 drive(self)
@@ -80,7 +100,7 @@ class Run:
 
 def drive_directly(run: Run) -> None:
     """Each step in order, with the retries that Prefect would give it."""
-    passed: dict[str, Passed] = {}
+    passed: dict[str, PassedStep] = {}
     for id, step in run.plan.steps.items():
         if passed.keys() >= set(step.ancestors):
             with suppress(QuantshipError):  # recorded in the run; other branches go on
@@ -88,3 +108,51 @@ def drive_directly(run: Run) -> None:
                     with suppress(TransientError):
                         passed[id] = run.attempt(id, passed, lambda event: None)
                         break
+
+
+class Relay:
+    """Unlike a Run, it can be pickled."""
+
+    def __init__(self, run: Run) -> None:
+        self.plan, self._folder = run.plan, run.folder
+        self._events = run.folder.path / "relay"
+        self._events.mkdir()
+
+    def attempt(self, id: str, passed: Mapping[str, PassedStep], watcher: Listener) -> PassedStep:
+        """On the other machine."""
+        if not self._events.is_dir():
+            cause = f"{socket.gethostname()} does not see this store"
+            raise refusal(cause, self.plan.store.root, "Mount it at the same path on every node.")
+        sent = 0.0
+
+        def send(event: Event) -> None:
+            nonlocal sent
+            if not isinstance(event, Working):
+                write_json(self._events / f"{id}.json", event.result.to_json())
+            elif time.monotonic() - sent > RELAY_SECONDS:
+                write_json(self._events / f"{id}.progress", {"working": astuple(event)})
+                sent = time.monotonic()
+            watcher(event)
+
+        before = self._result(id) or StepResult("skipped")
+        return attempt(self.plan, self._folder, id, passed, before, send, self._stop.exists)
+
+    def collect(self, run: Run) -> None:
+        """On the run's own machine."""
+        for id, known in run.results.items():
+            if (result := self._result(id)) and result != known:
+                run.on_event((Started if result.status == "running" else Finished)(id, result))
+            elif known.status == "running":
+                with suppress(RefusedError):
+                    run.on_event(Working(*read_json(self._events / f"{id}.progress")["working"]))
+
+    def stop(self) -> None:
+        self._stop.touch()
+
+    @property
+    def _stop(self) -> Path:
+        return self._events / ".stop"
+
+    def _result(self, id: str) -> StepResult | None:
+        file = self._events / f"{id}.json"
+        return StepResult.from_json(read_json(file)) if file.exists() else None

@@ -46,7 +46,9 @@ def verdict(checker: ShardChecker, ranks: int) -> Verdict:
         slow, flags = checker.slow_kernels(ranks), checker.flags(ranks)
         return Verdict([], [], slow, flags, checker.weight_bytes(ranks))
     ways = repairs(checker, [ranks])
-    aligning = f"Add an `align` step, to {'; or '.join(map(priced, ways))}." if ways else ""
+    aligning = (
+        f"Add an `align` step, to {'; or '.join(map(describe_with_cost, ways))}." if ways else ""
+    )
     advised = [replace(p, remedy=aligning or _without_repair(checker, p, ranks)) for p in problems]
     return Verdict(advised, ways, [], [], checker.weight_bytes(ranks))
 
@@ -62,7 +64,7 @@ def problems_at(checker: ShardChecker, sizes: Sequence[int]) -> list[Problem]:
     return [p.within(f"at tensor parallel {listed(sizes_of[k], 8)}") for k, p in first.items()]
 
 
-def priced(repair: Repair) -> str:
+def describe_with_cost(repair: Repair) -> str:
     sign = "-" if repair.added_bytes < 0 else "+"
     return f"{repair} ({sign}{size_text(abs(repair.added_bytes))})"
 

@@ -13,7 +13,7 @@ from quantship.errors import Problem, refusal
 from quantship.model.families import family_of
 from quantship.model.rewrites import Rewritten, rewritten_weights
 from quantship.progress import Progress, tracked
-from quantship.serving.layers import INPUTS, Layer, layers
+from quantship.serving.tensor_parallel import INPUTS, Layer, layers
 
 
 def aligned_tensors(

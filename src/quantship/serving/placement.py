@@ -10,7 +10,7 @@ from quantship.system.machine import total_memory
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
 
 
-def beyond_cpu_kernels(model: ModelInfo) -> str | None:
+def unsupported_on_cpu(model: ModelInfo) -> str | None:
     if expert_count(model):
         return "mixture of experts"
     return "M-RoPE" if "mrope_section" in str(model.config) else None

@@ -62,9 +62,9 @@ class Probe:
     reworded: "Probe | None" = None
 
     @property
-    def most_tokens(self) -> int:
+    def max_length(self) -> int:
         own = len(self.row.ids) + self.max_tokens
-        return max(own, self.reworded.most_tokens if self.reworded else 0)
+        return max(own, self.reworded.max_length if self.reworded else 0)
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,12 @@ from quantship.checkpoint.headers import DTYPES, FLOATS
 from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
 from quantship.model.families import REWRITABLE, width_key
 from quantship.model.layout import packed_layout
-from quantship.serving.declaration import reorders_columns, unreadable
-from quantship.serving.layers import OUTPUTS, Layer, layers
+from quantship.serving.config_rules import reorders_columns, unsupported_reason
 from quantship.serving.rules import ShardChecker, layer_problems
+from quantship.serving.tensor_parallel import OUTPUTS, Layer, layers
 from quantship.serving.versions import GROUP_SIZES
 
 Strategy = Literal["auto", "pad", "split"]
-
 _BEYOND_REPAIR = "heads kv-heads experts vocabulary vision too-new fused tensors".split()
 _PADDED = {"mlp": "the MLP", "experts": "the experts"}
 _STRICTEST = "compressed-tensors"  # what serves in this format serves in any
@@ -62,6 +61,45 @@ def repairs(
     else:
         return [] if codes or rewriting else [Repair()]
     return [replace(repair, changes=(*rewriting, *repair.changes)) for repair in found]
+
+
+def aligned_layout(checker: ShardChecker, repair: Repair) -> ModelInfo:
+    model = checker.model
+    if not repair.changes:
+        declared = {"quantization_config": model.declared} if model.packed else {}
+        return replace(model, config={**declared, **model.config})
+    dense = as_dense(model, model.dtype)
+    config, tensors = copy.deepcopy(without_quantization(model.config)), dict(dense.tensors)
+    for layer in layers(model, checker.family):
+        if layer.kind in repair.widths:
+            shape = layer.widened(repair.widths[layer.kind]).shape
+            for part, grown in (("weight", shape), ("bias", shape[:1])):
+                name = f"{layer.module}.{part}"
+                if name in tensors and (part == "weight" or layer.axis == OUTPUTS):
+                    tensors[name] = replace(tensors[name], shape=grown)
+    for kind, width in repair.widths.items():
+        key, nested = width_key(model, kind), config.get("text_config")
+        for settings in ([nested] if nested else []) + (
+            [config] if key in config or not nested else []
+        ):
+            settings[key] = width
+    # Unlike `dequantize`, this leaves every type as it is.
+    for name in tensors.keys() & model.tensors.keys():
+        tensors[name] = replace(tensors[name], dtype=model.tensors[name].dtype)
+    padded = replace(dense, config=config, tensors=tensors)
+    if not (repair.format and repair.scheme):
+        return padded
+    packed = packed_layout(padded, WRITABLE[repair.format], repair.scheme, list(model.packed))
+    # float16 cannot hold every bfloat16 scale.
+    module, packing = next(iter(model.packed.items()))
+    stored = (model.tensors[f"{module}.{part}"].dtype for part in packing.parts)
+    dtype = next(dtype for dtype in stored if dtype in FLOATS)
+    scales = {
+        name: replace(tensor, dtype=dtype)
+        for name, tensor in packed.tensors.items()
+        if tensor.dtype in FLOATS and name not in tensors
+    }
+    return replace(packed, tensors={**packed.tensors, **scales})
 
 
 def _can_repack(checker: ShardChecker) -> bool:
@@ -134,7 +172,7 @@ def _packed_as(
     if skips and not checker.rules.formats[format].can_skip:
         return
     for scheme in schemes:
-        if not unreadable(Packing(format, (), scheme, ()), checker.rules):
+        if not unsupported_reason(Packing(format, (), scheme, ()), checker.rules):
             repacked = [_repacked(layer, format, scheme) for layer in checker.layers]
             if (widths := _widths(checker, repacked, sizes, strategy)) is not None:
                 yield _repair(checker, widths, format, scheme, scheme.group_size)
@@ -206,42 +244,3 @@ def _bytes(layer: Layer, per_dense_value: int) -> int:
     outputs, inputs = layer.shape
     parts = WRITABLE[layer.packing.format].layout(outputs, inputs, layer.packing.scheme)
     return sum(part.size for part in parts.values())
-
-
-def aligned_layout(checker: ShardChecker, repair: Repair) -> ModelInfo:
-    model = checker.model
-    if not repair.changes:
-        declared = {"quantization_config": model.declared} if model.packed else {}
-        return replace(model, config={**declared, **model.config})
-    dense = as_dense(model, model.dtype)
-    config, tensors = copy.deepcopy(without_quantization(model.config)), dict(dense.tensors)
-    for layer in layers(model, checker.family):
-        if layer.kind in repair.widths:
-            shape = layer.widened(repair.widths[layer.kind]).shape
-            for part, grown in (("weight", shape), ("bias", shape[:1])):
-                name = f"{layer.module}.{part}"
-                if name in tensors and (part == "weight" or layer.axis == OUTPUTS):
-                    tensors[name] = replace(tensors[name], shape=grown)
-    for kind, width in repair.widths.items():
-        key, nested = width_key(model, kind), config.get("text_config")
-        for settings in ([nested] if nested else []) + (
-            [config] if key in config or not nested else []
-        ):
-            settings[key] = width
-    # Unlike `dequantize`, this leaves every type as it is.
-    for name in tensors.keys() & model.tensors.keys():
-        tensors[name] = replace(tensors[name], dtype=model.tensors[name].dtype)
-    padded = replace(dense, config=config, tensors=tensors)
-    if not (repair.format and repair.scheme):
-        return padded
-    packed = packed_layout(padded, WRITABLE[repair.format], repair.scheme, list(model.packed))
-    # float16 cannot hold every bfloat16 scale.
-    module, packing = next(iter(model.packed.items()))
-    stored = (model.tensors[f"{module}.{part}"].dtype for part in packing.parts)
-    dtype = next(dtype for dtype in stored if dtype in FLOATS)
-    scales = {
-        name: replace(tensor, dtype=dtype)
-        for name, tensor in packed.tensors.items()
-        if tensor.dtype in FLOATS and name not in tensors
-    }
-    return replace(packed, tensors={**packed.tensors, **scales})

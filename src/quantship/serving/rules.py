@@ -13,10 +13,9 @@ from quantship.errors import Problem, RefusedError
 from quantship.model.families import FAMILIES, REWRITABLE, family_of, width_key
 from quantship.model.from_config import as_llama
 from quantship.model.rewrites import rewrite
-from quantship.serving import shapes
-from quantship.serving.declaration import format_problems, selection_problems
-from quantship.serving.layers import Layer, distinct, layers
-from quantship.serving.side_files import side_file_warnings
+from quantship.serving import tensor_parallel
+from quantship.serving.config_rules import format_problems, selection_problems, side_file_warnings
+from quantship.serving.tensor_parallel import Layer, layers
 from quantship.serving.versions import REMOVED, Rules
 
 
@@ -40,7 +39,8 @@ class ShardChecker:
         if not self.is_known:
             self.model = as_llama(given)
         self.family = family_of(self.model)
-        self.layers: Counter[Layer] = distinct(layers(self.model, self.family))
+        # Layers are equal if only their names differ, so this counts each kind and shape.
+        self.layers: Counter[Layer] = Counter(layers(self.model, self.family))
 
     @property
     def is_removed(self) -> bool:
@@ -70,18 +70,20 @@ class ShardChecker:
 
     def model_problems(self, ranks: int) -> Iterator[Problem]:
         """Those that no change to the tensors can repair."""
-        yield from shapes.model_problems(self.model, ranks)
+        yield from tensor_parallel.model_problems(self.model, ranks)
         if self.model_type not in self.rules.replicates_towers:
-            yield from shapes.tower_problems(self.given.config, ranks)
+            yield from tensor_parallel.tower_problems(self.given.config, ranks)
 
     def slow_kernels(self, ranks: int) -> list[str]:
-        reasons = {shapes.slow_kernel(x, ranks, self.rules): x for x in reversed(self.layers)}
+        reasons = {
+            tensor_parallel.slow_kernel(x, ranks, self.rules): x for x in reversed(self.layers)
+        }
         return [f"{layer.module}: {reason}" for reason, layer in reasons.items() if reason][::-1]
 
     def flags(self, ranks: int) -> list[str]:
         """What `vllm serve` needs to be told, at a size with no problems."""
         flags = []
-        if any(shapes.tower_problems(self.given.config, ranks)):
+        if any(tensor_parallel.tower_problems(self.given.config, ranks)):
             flags += ["--mm-encoder-tp-mode", "data"]
         if not (packing := next(iter(self.model.packed.values()), None)) or self.rules.pads_tiles:
             return flags
@@ -131,4 +133,6 @@ class ShardChecker:
 
 
 def layer_problems(every: Iterable[Layer], sizes: Sequence[int], rules: Rules) -> list[Problem]:
-    return [p for layer in every for n in sizes for p in shapes.layer_problems(layer, n, rules)]
+    return [
+        p for layer in every for n in sizes for p in tensor_parallel.layer_problems(layer, n, rules)
+    ]

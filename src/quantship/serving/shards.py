@@ -11,9 +11,9 @@ from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import Problem
 from quantship.model.rewrites import rewrite
 from quantship.progress import Progress, tracked
-from quantship.serving.declaration import reorders_columns
-from quantship.serving.layers import INPUTS, OUTPUTS, Layer, layers
+from quantship.serving.config_rules import reorders_columns
 from quantship.serving.rules import ShardChecker
+from quantship.serving.tensor_parallel import INPUTS, OUTPUTS, Layer, layers
 
 PROBES = 4
 TOLERANCE = 1e-3  # of the output's norm; float32 summed in another order is 1,000 times closer
@@ -23,20 +23,20 @@ _MISREAD = (
 )
 
 
-def can_cut(layer: Layer, checker: ShardChecker) -> bool:
+def can_shard(layer: Layer, checker: ShardChecker) -> bool:
     """A dense layer that divides evenly cannot be cut wrongly. `desc_act` is not cut by group."""
     return bool(layer.packing and layer.packing.format in WRITABLE) and not reorders_columns(
         checker.model
     )
 
 
-def cut_problems(
+def sharding_problems(
     checkpoint: Checkpoint, checker: ShardChecker, sizes: Sequence[int], progress: Progress
 ) -> list[Problem]:
     """For a checkpoint whose shapes passed the rules."""
     rewritten = rewrite(checkpoint.info)
     load = rewritten.loader(checkpoint.dense().load)
-    cuttable = {layer for layer in checker.layers if can_cut(layer, checker)}
+    shardable = {layer for layer in checker.layers if can_shard(layer, checker)}
     generator = torch.Generator().manual_seed(0)
     problems = []
     for layer in tracked(list(layers(checker.model, checker.family)), "cutting layers", progress):
@@ -46,7 +46,7 @@ def cut_problems(
         if not whole.isfinite().all():
             remedy = "The file is damaged. Copy it again, or redo the step that wrote it."
             problems.append(Problem("it holds NaN or infinity", rows.module, remedy, "non-finite"))
-        elif layer in cuttable:
+        elif layer in shardable:
             stored, parts = checkpoint.info.packed[rows.module], checkpoint.parts(rows.module)
             start, stop = rows.span(stored.shape[0])
             if rows.shares > 1:

@@ -1,6 +1,7 @@
 """The whole smoke test: serve, ask, stop the server, and compare with our own reading."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,9 +15,13 @@ from quantship.evaluation.fidelity import token_log_probabilities
 from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace, choose_device
 from quantship.progress import Progress, tracked
-from quantship.serving import verdicts
 from quantship.serving.probes import Question, Reply, ask, end_of_turn, make_probes
 from quantship.serving.server import Server
+
+LOOP_TOKENS, MAX_LOOP_PERIOD = 40, 8
+MIN_GAP_TOKENS = 48
+VLLM_MINUS_INFINITY = -9999.0  # what vLLM puts in JSON, which has no infinity
+_BROKEN = "The checkpoint serves, but is broken. Check `evaluate`'s figures and the dtype."
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,9 @@ def run_smoke_test(
     chat = bool(encoder.tokenizer.chat_template)
     context = text_config(checkpoint.info.config).get("max_position_embeddings") or 2048
     probes = make_probes(encoder, test.questions, test.max_tokens, context)
-    with start_server(max(probe.most_tokens for probe in probes)) as server:
+    with start_server(max(probe.max_length for probe in probes)) as server:
         replies = [ask(server, probe, chat) for probe in tracked(probes, "asking vLLM", progress)]
-        looped = [r.probe for r in replies if test.no_loops and verdicts.is_loop(r)]
+        looped = [r.probe for r in replies if test.no_loops and _is_loop(r)]
         replies += [ask(server, probe.reworded, chat) for probe in looped if probe.reworded]
         progress("stopping vLLM")
 
@@ -61,24 +66,24 @@ def run_smoke_test(
         "vllm": server.version,
         "cpu_reference_kernels": server.reference_kernels,
         "replies": [_transcript(reply) for reply in replies],
-        "looped": [reply.probe.name for reply in replies if verdicts.is_loop(reply)],
+        "looped": [reply.probe.name for reply in replies if _is_loop(reply)],
     }
-    if problems := list(verdicts.non_finite(replies)):
+    if problems := list(non_finite(replies)):
         return SmokeResult(metrics, problems)
 
     # Only now, so that vLLM had the GPU to itself.
     model = StreamedModel(checkpoint.dense(), Workspace(choose_device("auto"), scratch))
     rows = [replace(r.probe.row, ids=r.probe.row.ids + r.ids) for r in replies]
     readings = token_log_probabilities(model, rows, progress)
-    gaps = [verdicts.gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
-    typical = list(map(verdicts.typical_gap, gaps))
+    gaps = [_token_gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
+    typical = list(map(typical_gap, gaps))
     metrics |= {"logprob_gap": max(typical), "largest_logprob_gap": max(map(max, gaps))}
     if test.no_loops:
-        problems += verdicts.loops(replies)
+        problems += loops(replies)
     if test.stop and chat:  # a model without a template has no turns to end
-        problems += verdicts.missed_stops(replies, end_of_turn(encoder))
+        problems += missed_stops(replies, end_of_turn(encoder))
     by_probe = {reply.probe.name: gap for reply, gap in zip(replies, typical, strict=True)}
-    return SmokeResult(metrics, [*problems, *verdicts.wrong_answers(replies)], by_probe)
+    return SmokeResult(metrics, [*problems, *wrong_answers(replies)], by_probe)
 
 
 def _transcript(reply: Reply) -> dict[str, Any]:
@@ -92,3 +97,52 @@ def _transcript(reply: Reply) -> dict[str, Any]:
         "reply": reply.text,
         "stopped": reply.stopped,
     }
+
+
+def non_finite(replies: Sequence[Reply]) -> Iterator[Problem]:
+    for reply in replies:
+        scores = reply.log_probabilities
+        if any(s is None or not math.isfinite(s) or s <= VLLM_MINUS_INFINITY for s in scores):
+            remedy = "Activations probably overflow float16. Export with `dtype: bfloat16`."
+            yield Problem("log-probabilities are not finite", reply.probe.name, remedy)
+
+
+def loops(replies: Sequence[Reply]) -> Iterator[Problem]:
+    """A probe that has a rewording is judged by the reply to that."""
+    for reply in replies:
+        if _is_loop(reply) and not reply.probe.reworded:
+            yield Problem(f"the reply is a loop: {reply.text[-60:]!r}", reply.probe.name, _BROKEN)
+
+
+def _is_loop(reply: Reply) -> bool:
+    tail: Sequence[object] = (reply.ids or reply.text)[-LOOP_TOKENS:]
+    periods = range(1, MAX_LOOP_PERIOD + 1)
+    return len(tail) == LOOP_TOKENS and any(tail[p:] == tail[:-p] for p in periods)
+
+
+def missed_stops(replies: Sequence[Reply], end_of_turn: int | None) -> Iterator[Problem]:
+    if any(end_of_turn in reply.ids[:-1] for reply in replies):
+        cause = f"the model ended its turn with token {end_of_turn}, and vLLM went on generating"
+        remedy = f"Add {end_of_turn} to `eos_token_id` in the base's generation_config.json."
+        yield Problem(cause, "", remedy)
+    elif not any(reply.stopped for reply in replies):
+        remedy = "Train with the end token in the labels. For long answers, raise `max_tokens`."
+        yield Problem("no reply came to a stop before the token limit", "", remedy)
+
+
+def wrong_answers(replies: Sequence[Reply]) -> Iterator[Problem]:
+    for reply in replies:
+        probe, expect = reply.probe, reply.probe.question.expect
+        if expect and expect.casefold() not in reply.text.casefold():
+            cause = f"the reply to {probe.question.text!r} lacks {expect!r}: {reply.text[:200]!r}"
+            remedy = "Check that the fine-tune gives this answer, and calibrate on chats like it."
+            yield Problem(cause, probe.name, remedy)
+
+
+def _token_gaps(reply: Reply, reference: Mapping[int, float]) -> list[float]:
+    return [abs(reply.log_probabilities[at - 1] - ours) for at, ours in reference.items()]
+
+
+def typical_gap(gaps: Sequence[float]) -> float:
+    """The mean, tamed: rounding to bfloat16 alone can move a single token by 10 nats."""
+    return sum(min(gap, 1.0) for gap in gaps) / max(len(gaps), MIN_GAP_TOKENS)

@@ -4,24 +4,24 @@ Scalars stay text, and each option converts its own. So `vllm: 0.30` keeps its z
 stays a word, and a value from the environment can be a number.
 """
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from quantship.errors import Problem, is_secret_name, redact, refusal, secret_values
+from quantship.errors import Problem, RefusedError, is_secret_name, redact, refusal, secret_values
 from quantship.system.files import read_bytes, unicode_encoding
+from quantship.system.text import suggestion
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
-
 Location = tuple[str | int, ...]
-
 _VARIABLE = re.compile(r"\$(\$)(?=\{)|\$\{(\w+)(?::-([^}]{0,4096}))?\}")
 _READ_WHEN_DEPLOYED = (("name",), ("schedule",), ("trigger",))
 _INHERITED = "Steps inherit the environment. For Docker, write `-e NAME` with no value."
@@ -43,7 +43,7 @@ class Document:
         """Of the value, or of the nearest one around it."""
         return nearest_place(self.places, location, self.label)
 
-    def complain(self, location: Location, cause: str, remedy: str) -> None:
+    def add_problem(self, location: Location, cause: str, remedy: str) -> None:
         if location not in self.unresolved:
             self.problems.append(Problem(cause, self.place(location), remedy))
 
@@ -64,11 +64,11 @@ def read_document(path: Path, reads_environment: bool = True) -> Document:
         line = content.count(b"\n", 0, error.start) + 1
         raise refusal("not Unicode text", f"{path}:{line}", "Save it as UTF-8.") from None
     document = Document(str(path), reads_environment=reads_environment)
-    document.data = parse(text.rstrip("\x1a"), document, ())
+    document.data = _parse(text.rstrip("\x1a"), document, ())
     return document
 
 
-def parse(text: str, document: Document, location: Location, place: str = "") -> Any:
+def _parse(text: str, document: Document, location: Location, place: str = "") -> Any:
     """Parse a value that belongs at `location`. `place` stands in for line numbers."""
     try:
         node = yaml.compose(text, Loader=yaml.SafeLoader)
@@ -116,7 +116,7 @@ class _Converter:
         text = _VARIABLE.sub(lambda match: self._variable(match, location), node.value)
         if redact(text, self.document.secrets) != text:
             cause = "this holds a token or a password, and a spec's values end up in reports"
-            self.document.complain(location, cause, _INHERITED)
+            self.document.add_problem(location, cause, _INHERITED)
             self.document.unresolved.add(location)
         return text
 
@@ -159,7 +159,7 @@ class _Converter:
         else:
             cause = f"the environment variable {name} is not set"
             remedy = f"Set it, or give a default: ${{{name}:-value}}."
-        self.document.complain(location, cause, remedy)
+        self.document.add_problem(location, cause, remedy)
         self.document.unresolved.add(location)
         return match[0]
 
@@ -172,3 +172,70 @@ class _Converter:
 
     def _place(self, node: yaml.Node) -> str:
         return self.fixed_place or f"{self.document.label}:{node.start_mark.line + 1}"
+
+
+def apply_override(document: Document, assignment: str, top_level: Collection[str]) -> None:
+    try:
+        _assign(document, assignment, top_level)
+    except RefusedError as error:
+        document.problems += error.problems
+
+
+def adapter_override(spec: Path, adapter: str) -> str:
+    """The assignment that gives the spec's one `merge` step another adapter."""
+    data = read_document(spec).data
+    steps = data.get("steps") if isinstance(data, dict) else None
+    uses = [isinstance(step, dict) and str(step.get("uses")).lower() for step in steps or ()]
+    if uses.count("merge") != 1:
+        cause = f"`adapter` needs one `merge` step, and the spec has {uses.count('merge')}"
+        raise refusal(cause, spec, 'Use `overrides` instead: ["ID.adapter=FOLDER"].')
+    return f"steps.{uses.index('merge')}.adapter={json.dumps(adapter, ensure_ascii=False)}"
+
+
+def _assign(document: Document, assignment: str, top_level: Collection[str]) -> None:
+    key, equals, text = assignment.partition("=")
+    place, names = f"--set {key}", key.strip().split(".")
+    if not equals or not all(names):
+        raise refusal("expected KEY=VALUE", place, "For example: --set steps.quantize.bits=8")
+    if names[0] not in top_level and len(names) > 1:
+        names.insert(0, "steps")
+
+    container: Any = document.data
+    location: Location = ()
+    for depth, name in enumerate(names, 1):
+        slot = _slot(container, name, place)
+        location = (*location, slot)
+        if depth == len(names):
+            break
+        if isinstance(container, dict) and container.get(slot) is None:
+            container[slot] = {}
+            document.places[location] = place
+        container = container[slot]
+
+    # Whatever was wrong with the old value, such as an unset variable, no longer matters.
+    replaced = [at for at in document.places if at[: len(location)] == location]
+    stale = {document.places[at] for at in replaced if at in document.unresolved}
+    document.problems = [problem for problem in document.problems if problem.place not in stale]
+    for at in replaced:
+        del document.places[at]
+        document.unresolved.discard(at)
+    container[slot] = _parse(text, document, location, place)
+
+
+def _slot(container: Any, name: str, place: str) -> str | int:
+    if isinstance(container, dict):
+        return name
+    if not isinstance(container, list):
+        cause = f"`{name}` would be inside a plain value"
+        raise refusal(cause, place, "Set the whole value, as in KEY='{a: 1, b: 2}'.")
+    ids = [_id_of(item) for item in container]
+    if name in ids:
+        return ids.index(name)
+    if name.isdecimal() and int(name) < len(container):
+        return int(name)
+    choices = [str(id or position) for position, id in enumerate(ids)]
+    raise refusal(f"there is no `{name}` in that list", place, suggestion(name, choices))
+
+
+def _id_of(step: Any) -> str | None:
+    return str(step.get("id") or str(step.get("uses")).lower()) if isinstance(step, dict) else None

@@ -31,7 +31,7 @@ def in_running_order(nodes: Sequence[Node], document: Document) -> list[Node]:
         key = "from" if first.source in cycle else "needs"
         remedy = "Remove a `from` or `needs`. Without `from`, a step follows the one above it."
         cause = f"these steps form a cycle: {' -> '.join(cycle)}"
-        document.complain(("steps", first.position, key), cause, remedy)
+        document.add_problem(("steps", first.position, key), cause, remedy)
         edges[first.id] = []
     ordered: list[str] = []
     while len(ordered) < len(edges):
@@ -45,7 +45,9 @@ def _index(nodes: Sequence[Node], document: Document) -> dict[str, Node]:
     for node in nodes:
         if node.id in by_id or node.id == MODEL:
             cause = f"the id `{node.id}` is taken"
-            document.complain(("steps", node.position, "id"), cause, "Give this step its own `id`.")
+            document.add_problem(
+                ("steps", node.position, "id"), cause, "Give this step its own `id`."
+            )
         else:
             by_id[node.id] = node
     for node in nodes:
@@ -54,7 +56,7 @@ def _index(nodes: Sequence[Node], document: Document) -> dict[str, Node]:
                 if name not in by_id:
                     remedy = suggestion(name, [*by_id, MODEL] if key == "from" else by_id)
                     cause = f"`{key}` names `{name}`, which is not a step"
-                    document.complain(("steps", node.position, key), cause, remedy)
+                    document.add_problem(("steps", node.position, key), cause, remedy)
     return by_id
 
 

@@ -2,68 +2,27 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, TypeVar, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from quantship.errors import refusal, refuse_any
-from quantship.spec.document import Document, Location, nearest_place, read_document
+from quantship.spec.document import Document, Location, apply_override, nearest_place, read_document
 from quantship.spec.graph import MODEL, Node, in_running_order
-from quantship.spec.operation import Runner, Schedule, Trigger
-from quantship.spec.overrides import apply_override
-from quantship.spec.validation import keys_of, validate
+from quantship.spec.schema import MAX_STEPS, Runner, Schedule, StepKeys, TopLevel, Trigger
 from quantship.steps import STEPS
 from quantship.steps.common.contract import Step
-from quantship.steps.common.locations import SpecContext, model_location
-from quantship.steps.common.options import Duration, OneOrMore, Options, Target, invalid
+from quantship.steps.common.locations import SpecContext
+from quantship.steps.common.options import Options, Target
 from quantship.system.text import natural_order, suggestion
 
-MAX_STEPS = 200
 _DEPLOYED = {"name", "schedule", "trigger", "steps"}
 _FOR_ANCHORS = ("x-", ".")  # top-level keys that only hold what aliases refer to
-
-
-def _safe_name(pattern: str, others: str) -> AfterValidator:
-    """Names become file names in the store."""
-
-    def check(name: str) -> str:
-        if not re.fullmatch(pattern, name) or len(name.encode()) > 100:
-            raise invalid(f"`{name}` cannot be a name", f"Use up to 100 letters, digits, {others}.")
-        return name
-
-    return AfterValidator(check)
-
-
-def _known_step(name: str) -> str:
-    if name not in STEPS:
-        raise invalid(f"there is no step `{name}`", suggestion(name, STEPS))
-    return name
-
-
-class Header(Options):
-    """The spec's top level."""
-
-    name: Annotated[str, _safe_name(r"\w[\w.-]*", "`-`, `_` and `.`")] | None = None
-    model: Annotated[str, Field(min_length=1), AfterValidator(model_location)] | None = None
-    target: Annotated[Target, BeforeValidator(lambda value: value or {})] = Target()
-    schedule: Schedule | None = None
-    trigger: Trigger | None = None
-    runner: Runner | None = None
-    steps: Annotated[list[Any], Field(min_length=1, max_length=MAX_STEPS)]
-
-
-class Wiring(Options):
-    """The keys that every step has."""
-
-    uses: Annotated[str, AfterValidator(str.lower), AfterValidator(_known_step)]
-    id: Annotated[str, _safe_name(r"\w[\w-]*", "`-` and `_`")] | None = None
-    source: str | None = Field(None, alias="from")
-    needs: Annotated[tuple[str, ...], OneOrMore] = ()
-    retries: Annotated[int, Field(ge=0, le=100)] = 2
-    timeout: Duration | None = None
+M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -98,38 +57,35 @@ class Spec:
         return nearest_place(self.places, location, str(self.path))
 
 
-def name_from(title: str) -> str:
-    return (
-        re.sub(r"[^\w.-]+", "-", title).strip(".-").encode()[:100].decode(errors="ignore")
-        or "export"
-    )
-
-
-def load_spec(path: Path, overrides: Sequence[str] = (), around: SpecContext | None = None) -> Spec:
-    around = around or SpecContext()
-    document = read_document(path, reads_environment=not around.elsewhere)
+def load_spec(
+    path: Path, overrides: Sequence[str] = (), context: SpecContext | None = None
+) -> Spec:
+    context = context or SpecContext()
+    document = read_document(path, reads_environment=not context.deploying)
     if not isinstance(document.data, dict):
         remedy = "A spec is a YAML mapping with `model:` and a list of `steps:`."
         raise refusal("this is not a spec", f"{path}:1", remedy)
     for assignment in overrides:
-        apply_override(document, assignment, keys_of(Header))
+        apply_override(document, assignment, _keys_of(TopLevel))
 
     path = Path(os.path.abspath(path))  # noqa: PTH100 - a linked spec keeps the link's folder
-    around = replace(around, folder=path.parent)
+    context = replace(context, folder=path.parent)
     own = {key: value for key, value in document.data.items() if not key.startswith(_FOR_ANCHORS)}
-    header = validate(Header, own, document, (), around)
+    header = _validate(TopLevel, own, document, (), context)
     listed = own.get("steps")
-    steps = _steps(listed[:MAX_STEPS] if isinstance(listed, list) else [], document, around)
+    steps = _steps(listed[:MAX_STEPS] if isinstance(listed, list) else [], document, context)
     refuse_any(sorted(document.problems, key=lambda problem: natural_order(problem.place)))
     if not header:  # it has values that only the other machine's environment can give
-        header = Header.model_validate({k: own[k] for k in own.keys() & _DEPLOYED}, context=around)
+        header = TopLevel.model_validate(
+            {k: own[k] for k in own.keys() & _DEPLOYED}, context=context
+        )
     return Spec(
         path,
         header.name or name_from(path.stem),
         header.model,
         header.target,
         "target" in header.model_fields_set,
-        tuple(steps) if around.elsewhere else _gate_publishing(steps),
+        tuple(steps) if context.deploying else _gate_publishing(steps),
         header.schedule,
         header.trigger,
         header.runner,
@@ -137,20 +93,35 @@ def load_spec(path: Path, overrides: Sequence[str] = (), around: SpecContext | N
     )
 
 
-def _steps(listed: list[Any], document: Document, around: SpecContext) -> list[StepSpec]:
+def name_from(title: str) -> str:
+    return (
+        re.sub(r"[^\w.-]+", "-", title).strip(".-").encode()[:100].decode(errors="ignore")
+        or "export"
+    )
+
+
+def ancestors_by_step(steps: Sequence[StepSpec]) -> dict[str, set[str]]:
+    """For steps in running order: all that must pass before each."""
+    before: dict[str, set[str]] = {}
+    for spec in steps:
+        before[spec.id] = {a for name in spec.node.upstream for a in (name, *before[name])}
+    return before
+
+
+def _steps(listed: list[Any], document: Document, context: SpecContext) -> list[StepSpec]:
     nodes: list[Node] = []
     specs: dict[Node, StepSpec] = {}
-    wiring_keys = keys_of(Wiring)
+    common_keys = _keys_of(StepKeys)
     for position, entry in enumerate(listed):
         at = ("steps", position)
         if not isinstance(entry, dict):
-            document.complain(at, "a step must be a mapping", "Write it as `- uses: NAME`.")
+            document.add_problem(at, "a step must be a mapping", "Write it as `- uses: NAME`.")
             continue
-        shared = {key: value for key, value in entry.items() if key in wiring_keys}
-        own = {key: value for key, value in entry.items() if key not in wiring_keys}
-        wiring = validate(Wiring, shared, document, at, around)
+        shared = {key: value for key, value in entry.items() if key in common_keys}
+        own = {key: value for key, value in entry.items() if key not in common_keys}
+        common = _validate(StepKeys, shared, document, at, context)
         step = STEPS.get(str(entry.get("uses")).lower())
-        options = validate(step.options, own, document, at, around, wiring_keys) if step else None
+        options = _validate(step.options, own, document, at, context, common_keys) if step else None
         # Built from the raw entry, so that the graph is checked even when an option is wrong.
         needs = entry.get("needs") or []
         node = Node(
@@ -160,9 +131,9 @@ def _steps(listed: list[Any], document: Document, around: SpecContext) -> list[S
             needs=tuple(map(str, needs if isinstance(needs, list) else [needs])),
         )
         nodes.append(node)
-        if wiring and step and options is not None:
+        if common and step and options is not None:
             place = document.place(at)
-            specs[node] = StepSpec(node, step, options, wiring.retries, wiring.timeout, place)
+            specs[node] = StepSpec(node, step, options, common.retries, common.timeout, place)
     return [specs[node] for node in in_running_order(nodes, document) if node in specs]
 
 
@@ -172,7 +143,7 @@ def _gate_publishing(steps: list[StepSpec]) -> tuple[StepSpec, ...]:
     for spec in steps:
         maker[spec.id] = spec.id if spec.step.kind == "transform" else maker[spec.node.source]
     for spec in [spec for spec in steps if spec.step.kind == "publish"]:
-        before = ancestry(steps)
+        before = ancestors_by_step(steps)
         gates = [
             other.id
             for other in steps
@@ -188,9 +159,70 @@ def _gate_publishing(steps: list[StepSpec]) -> tuple[StepSpec, ...]:
     return tuple(steps)
 
 
-def ancestry(steps: Sequence[StepSpec]) -> dict[str, set[str]]:
-    """For steps in running order: all that must pass before each."""
-    before: dict[str, set[str]] = {}
-    for spec in steps:
-        before[spec.id] = {a for name in spec.node.upstream for a in (name, *before[name])}
-    return before
+def _keys_of(model: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _validate(
+    model: type[M],
+    data: Any,
+    document: Document,
+    at: Location,
+    context: SpecContext,
+    shared_keys: Iterable[str] = (),
+) -> M | None:
+    """The validated value, or None with every problem added to the document."""
+    try:
+        return model.model_validate(data, context=context)
+    except ValidationError as error:
+        details = error.errors()
+    for detail in details:
+        location = detail["loc"]
+        # A list whose only item is wrong is also reported as empty.
+        if any(other["loc"][: len(location)] == location != other["loc"] for other in details):
+            continue
+        known = [*_sibling_keys(model, location), *(shared_keys if len(location) == 1 else ())]
+        document.add_problem((*at, *location), *_explain(detail, known))
+    return None
+
+
+def _explain(detail: ErrorDetails, known: list[str]) -> tuple[str, str]:
+    name = next((part for part in reversed(detail["loc"]) if isinstance(part, str)), "")
+    context, given = detail.get("ctx", {}), detail["input"]
+    match detail["type"]:
+        case "extra_forbidden":
+            return f"unknown key `{name}`", suggestion(name, known)
+        case "missing":
+            return f"`{name}` is missing", f"Add `{name}:` and its value here."
+        case "invalid":
+            return context["cause"], context["remedy"]
+        case "literal_error":
+            choices = context["expected"].replace("'", "").replace(" or ", ", ").split(", ")
+            hint = suggestion(given, choices) if str(given).isalpha() else ""
+            return f"`{name}` cannot be `{given}`", hint or f"Choose from: {', '.join(choices)}."
+        case "model_type" | "dict_type":
+            wanted = "It should be a mapping, of `key: value` lines"
+        case "tuple_type" | "list_type":
+            wanted = "It should be a list"
+        case "too_short" | "string_too_short":
+            wanted = "It should not be empty"
+        case "path_type":
+            wanted = "It should be a path"
+        case _:
+            wanted = detail["msg"].replace("Input", "It").split(", unable")[0]
+    shown = "empty" if given is None else f"`{str(given)[:60]}`"
+    return f"`{name}` cannot be {shown}" if name else f"this cannot be {shown}", f"{wanted}."
+
+
+def _sibling_keys(model: type[BaseModel], location: Location) -> list[str]:
+    for part in location[:-1]:
+        if field := model.model_fields.get(str(part)):
+            model = next(_models_in(field.annotation), model)
+    return _keys_of(model)
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)

@@ -1,18 +1,147 @@
-"""The spec as JSON Schema, for editors."""
+"""The keys that say when and where a spec runs."""
 
-from typing import Any
+import re
+from datetime import datetime
+from typing import Annotated, Any
+from zoneinfo import available_timezones
 
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
-from quantship.spec.loading import Header, Wiring
 from quantship.steps import STEPS
-from quantship.steps.common.options import Options
+from quantship.steps.common.locations import model_location
+from quantship.steps.common.options import Duration, OneOrMore, Options, Target, invalid
+from quantship.system.text import suggestion
 
+MAX_STEPS = 200
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+}
 _FROM_ENVIRONMENT = {"type": "string", "pattern": r"\$\{"}
 
 
-class _AsTyped(GenerateJsonSchema):
+def _cron(text: str) -> str:
+    text = _NICKNAMES.get(text.lower(), " ".join(text.split()))
+    try:
+        if text.count(" ") != 4:  # a sixth field is seconds, first for some and last for others
+            raise CronSimError("it needs five fields")
+        CronSim(text, datetime.now())
+    except CronSimError as error:
+        remedy = 'Write minute, hour, day, month and weekday, as in "0 3 * * 1".'
+        raise invalid(f"`{text}` is not a cron schedule: {str(error).lower()}", remedy) from None
+    return text
+
+
+def _timezone(name: str) -> str:
+    known = {zone.lower(): zone for zone in available_timezones()}
+    if name.lower() not in known:
+        hint = suggestion(name, known)
+        remedy = hint if hint.startswith("Did you") else "Write it like Asia/Shanghai or UTC."
+        raise invalid(f"`{name}` is not a time zone", remedy)
+    return known[name.lower()]
+
+
+def _safe_name(pattern: str, others: str) -> AfterValidator:
+    """Names become file names in the store."""
+
+    def check(name: str) -> str:
+        if not re.fullmatch(pattern, name) or len(name.encode()) > 100:
+            raise invalid(f"`{name}` cannot be a name", f"Use up to 100 letters, digits, {others}.")
+        return name
+
+    return AfterValidator(check)
+
+
+def _known_step(name: str) -> str:
+    if name not in STEPS:
+        raise invalid(f"there is no step `{name}`", suggestion(name, STEPS))
+    return name
+
+
+class Schedule(Options):
+    """When a deployment runs by itself."""
+
+    cron: Annotated[str, AfterValidator(_cron)]
+    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+
+    shorthand = "cron"
+
+
+class Trigger(Options):
+    """A Prefect event that starts a deployment."""
+
+    event: Annotated[str, Field(min_length=1)]
+    resource: str | None = None
+
+    shorthand = "event"
+
+
+class Runner(Options):
+    """A Ray cluster that runs the steps."""
+
+    ray: Annotated[str, Field(min_length=1)]
+    gpus: NonNegativeInt | None = None
+
+
+class TopLevel(Options):
+    """The spec's top level."""
+
+    name: Annotated[str, _safe_name(r"\w[\w.-]*", "`-`, `_` and `.`")] | None = None
+    model: Annotated[str, Field(min_length=1), AfterValidator(model_location)] | None = None
+    target: Annotated[Target, BeforeValidator(lambda value: value or {})] = Target()
+    schedule: Schedule | None = None
+    trigger: Trigger | None = None
+    runner: Runner | None = None
+    steps: Annotated[list[Any], Field(min_length=1, max_length=MAX_STEPS)]
+
+
+class StepKeys(Options):
+    """The keys that every step has."""
+
+    uses: Annotated[str, AfterValidator(str.lower), AfterValidator(_known_step)]
+    id: Annotated[str, _safe_name(r"\w[\w-]*", "`-` and `_`")] | None = None
+    source: str | None = Field(None, alias="from")
+    needs: Annotated[tuple[str, ...], OneOrMore] = ()
+    retries: Annotated[int, Field(ge=0, le=100)] = 2
+    timeout: Duration | None = None
+
+
+def spec_schema() -> dict[str, Any]:
+    common, cases = _inlined_schema(StepKeys)["properties"], []
+    for name, step in STEPS.items():
+        own = _inlined_schema(step.options)
+        own |= {"type": "object", "properties": dict.fromkeys(common, True) | own["properties"]}
+        cases.append({"if": {"properties": {"uses": _any_case(name)}}, "then": own})
+    common["uses"] = {"anyOf": [{"enum": list(STEPS)}, _any_case(*STEPS)]}
+    schema = _inlined_schema(TopLevel)
+    steps = {"type": "object", "required": ["uses"], "properties": common, "allOf": cases}
+    schema["properties"]["steps"]["items"] = steps
+    dialect = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "quantship spec"}
+    return dialect | schema | {"patternProperties": {"^(x-|\\.)": True}}
+
+
+def _inlined_schema(model: type[Options]) -> dict[str, Any]:
+    """With its references filled in, since two steps have classes of one name."""
+    schema = model.model_json_schema(schema_generator=_SchemaGenerator)
+    definitions = schema.pop("$defs", {})
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(filled, value))
+        if not isinstance(value, dict):
+            return value
+        named = definitions[value["$ref"].rpartition("/")[2]] if "$ref" in value else {}
+        return {k: filled(v) for k, v in (named | value).items() if k not in ("$ref", "title")}
+
+    return dict(filled(schema))
+
+
+class _SchemaGenerator(GenerateJsonSchema):
     """Also allows the short forms that the loader takes."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
@@ -47,33 +176,3 @@ class _AsTyped(GenerateJsonSchema):
 def _any_case(*words: object) -> dict[str, Any]:
     spelled = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in str(w)) for w in words)
     return {"type": "string", "pattern": rf"^({'|'.join(spelled)})$|\$\{{"}
-
-
-def _of(model: type[Options]) -> dict[str, Any]:
-    """With its references filled in, since two steps have classes of one name."""
-    schema = model.model_json_schema(schema_generator=_AsTyped)
-    definitions = schema.pop("$defs", {})
-
-    def filled(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(filled, value))
-        if not isinstance(value, dict):
-            return value
-        named = definitions[value["$ref"].rpartition("/")[2]] if "$ref" in value else {}
-        return {k: filled(v) for k, v in (named | value).items() if k not in ("$ref", "title")}
-
-    return dict(filled(schema))
-
-
-def spec_schema() -> dict[str, Any]:
-    wiring, cases = _of(Wiring)["properties"], []
-    for name, step in STEPS.items():
-        own = _of(step.options)
-        own |= {"type": "object", "properties": dict.fromkeys(wiring, True) | own["properties"]}
-        cases.append({"if": {"properties": {"uses": _any_case(name)}}, "then": own})
-    wiring["uses"] = {"anyOf": [{"enum": list(STEPS)}, _any_case(*STEPS)]}
-    schema = _of(Header)
-    steps = {"type": "object", "required": ["uses"], "properties": wiring, "allOf": cases}
-    schema["properties"]["steps"]["items"] = steps
-    dialect = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "quantship spec"}
-    return dialect | schema | {"patternProperties": {"^(x-|\\.)": True}}

@@ -9,7 +9,7 @@ from quantship.errors import FailedError, refusal, refuse_any
 from quantship.model.families import REWRITABLE, family_of
 from quantship.model.old_tokenizers import planned_side_files, write_side_files
 from quantship.model.rewrites import rewrite
-from quantship.serving.advice import priced, problems_at
+from quantship.serving.advice import describe_with_cost, problems_at
 from quantship.serving.repairs import Repair, Strategy, aligned_layout, repairs
 from quantship.serving.rules import ShardChecker
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
@@ -43,7 +43,9 @@ def _choose(options: Align, model: ModelInfo, target: Target) -> tuple[ShardChec
         cause = (
             f"no repair fits `strategy: {options.strategy}` and `group_size: {options.group_size}`"
         )
-        raise refusal(cause, remedy=f"Leave them out. `align` will then {priced(others[0])}.")
+        raise refusal(
+            cause, remedy=f"Leave them out. `align` will then {describe_with_cost(others[0])}."
+        )
     refuse_any(problems_at(checker, sizes))
     cause = "it serves as it is, but its grouped `desc_act` layers cannot be rewritten"
     raise refusal(cause, model.label, "Remove this step.")
@@ -57,7 +59,7 @@ def check(options: Align, model: ModelInfo, target: Target) -> CheckResult:
     return CheckResult(
         aligned,
         options,
-        priced(repair) if repair.changes else str(repair),
+        describe_with_cost(repair) if repair.changes else str(repair),
         facts=target.model_dump(mode="json"),
         warnings=rewrite(model).limits,
         memory=tensor_memory(model),

@@ -27,7 +27,7 @@ def check(options: CheckShards, model: ModelInfo, target: Target) -> CheckResult
 
 
 def run(options: CheckShards, job: Job) -> Outcome:
-    from quantship.serving.shards import can_cut, cut_problems
+    from quantship.serving.shards import can_shard, sharding_problems
 
     checkpoint, sizes = job.given.open(job.progress), job.target.tensor_parallel
     checker = ShardChecker(checkpoint.info, job.target.rules)
@@ -36,12 +36,16 @@ def run(options: CheckShards, job: Job) -> Outcome:
         "tensor_parallel": {size: found.to_json() for size, found in verdicts.items()},
         "rules": checker.rules.release,
     }
-    problems = problems_at(checker, sizes) or cut_problems(checkpoint, checker, sizes, job.progress)
+    problems = problems_at(checker, sizes) or sharding_problems(
+        checkpoint, checker, sizes, job.progress
+    )
     if problems:
         raise FailedError(*problems[:8], metrics=metrics | {"problems": len(problems)})
     notes = [*checkpoint.notes, *checker.rules.caveats]
     notes += [f"at tensor parallel {n}: {v.warnings[0]}" for n, v in verdicts.items() if v.warnings]
-    metrics["layers_cut"] = sum(n for layer, n in checker.layers.items() if can_cut(layer, checker))
+    metrics["layers_cut"] = sum(
+        n for layer, n in checker.layers.items() if can_shard(layer, checker)
+    )
     return Outcome(f"splits at {_sizes(job.target)}", metrics, notes)
 
 

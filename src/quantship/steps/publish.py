@@ -79,7 +79,7 @@ def _serve_flags(job: Job, source: Path) -> list[str]:
         return flags
 
 
-def _require_same_rival(options: Publish, to: Destination, job: Job) -> None:
+def _require_same_previous(options: Publish, to: Destination, job: Job) -> None:
     """A gate against the version before says nothing of one that was published since."""
     if not (latest := releases.manifest_of(to, to.latest())):
         return
@@ -125,7 +125,7 @@ def run(options: Publish, job: Job) -> Outcome:
         everything = manifest["files"] | {MANIFEST: job.digests.entry(record)}
         return files | {CARD: card, MANIFEST: record}, everything
 
-    _require_same_rival(options, to, job)
+    _require_same_previous(options, to, job)
     releases.publish(to, contents, options.keep, job.progress)
     return _outcome(to, manifest)
 

@@ -17,14 +17,13 @@ from pydantic import (
 )
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.rows import Row
-from quantship.data.templates import check_tokenizable, require_tokenizer
+from quantship.data.rows import Row, check_tokenizable, require_tokenizer
 from quantship.errors import FailedError, Problem, refusal, refuse_any
 from quantship.model.families import family_of
 from quantship.serving import VLLM
 from quantship.serving.advice import problems_at
 from quantship.serving.cpu_plugin import VLLM_VERSION
-from quantship.serving.placement import beyond_cpu_kernels, cpu_memory, size_to_serve
+from quantship.serving.placement import cpu_memory, size_to_serve, unsupported_on_cpu
 from quantship.serving.rules import ShardChecker
 from quantship.steps.common.contract import CheckResult, Gpus, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
@@ -46,7 +45,7 @@ def _words(value: Any) -> Any:
 
 
 def _runnable(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-    if spec_context(info).elsewhere:
+    if spec_context(info).deploying:
         return words
     program = str(beside_spec(Path(words[0]), info)) if "/" in words[0] else words[0]
     if not shutil.which(program):
@@ -93,7 +92,7 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     images = {f"image {n}": p.image for n, p in enumerate(options.prompts, 1) if p.image}
     check_tokenizable([Row(name, images=(image,)) for name, image in images.items()], model)
     gpus = gpu_count()
-    if not gpus and not options.command and (lacking := beyond_cpu_kernels(model)):
+    if not gpus and not options.command and (lacking := unsupported_on_cpu(model)):
         cause = f"there is no GPU, and quantship's CPU kernels have no {lacking}"
         raise refusal(cause, remedy="Run this step on a machine with a GPU.")
     checker = ShardChecker(model, target.rules)

@@ -21,6 +21,13 @@ _CREDENTIALS = (
     "Check the name, and the credentials in the environment: HF_TOKEN for the hub, or "
     "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL for S3."
 )
+NEWEST_CHECKPOINTS = 3  # enough to step back past those that are still being uploaded
+_STAMPS = ("size", "ETag", "etag", "blob_id", "generation", "mtime", "LastModified")
+_CHECKPOINT = re.compile(r"((?:.*/)?)checkpoint-(\d+)/")
+_FOR_TRAINING_ONLY = re.compile(
+    r"(^|/)(optimizer|scheduler|scaler|rng_state|global_step\d+/|events\.out\.|\.)"
+)
+MAX_DATASET_ROWS = 10_000
 
 
 def is_url(text: object) -> bool:
@@ -61,23 +68,6 @@ def remote_errors(place: str, passing: tuple[type[Exception], ...] = ()) -> Iter
         raise TransientError(Problem(cause, place, "Check the network.")) from error
 
 
-NEWEST_CHECKPOINTS = 3  # enough to step back past those that are still being uploaded
-_STAMPS = ("size", "ETag", "etag", "blob_id", "generation", "mtime", "LastModified")
-_CHECKPOINT = re.compile(r"((?:.*/)?)checkpoint-(\d+)/")
-_FOR_TRAINING_ONLY = re.compile(
-    r"(^|/)(optimizer|scheduler|scaler|rng_state|global_step\d+/|events\.out\.|\.)"
-)
-
-
-@contextmanager
-def mirror_folder(mirrors: Path, identity: str) -> Iterator[Path]:
-    folder = mirrors / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.touch()  # `gc` goes by when it was last used
-    with FileLock(folder / ".lock"):
-        yield folder
-
-
 def mirror(url: str, mirrors: Path) -> Path:
     system, path = file_system(url)
     with remote_errors(url):
@@ -85,8 +75,10 @@ def mirror(url: str, mirrors: Path) -> Path:
         found = {path: top} if top["type"] == "file" else system.find(path, detail=True)
     root = top["name"].rstrip("/")
     title = PurePosixPath(root).name.lstrip(".") or "files"
-    wanted = _wanted({info["name"].removeprefix(root).lstrip("/"): info for info in found.values()})
-    with mirror_folder(mirrors, url) as folder:
+    wanted = _needed_files(
+        {info["name"].removeprefix(root).lstrip("/"): info for info in found.values()}
+    )
+    with _mirror_folder(mirrors, url) as folder:
         copy, record = folder / title, folder / ".stamps.json"
         stamps = read_json(record) if record.exists() else {}
         _remove_others(copy, wanted)
@@ -101,7 +93,7 @@ def mirror(url: str, mirrors: Path) -> Path:
     return copy
 
 
-def _wanted(files: Mapping[str, Any]) -> dict[str, Any]:
+def _needed_files(files: Mapping[str, Any]) -> dict[str, Any]:
     """A trainer's folder is mostly old checkpoints and optimizer state. `..` counts as hidden."""
     steps = {(found[1], int(found[2])) for name in files if (found := _CHECKPOINT.match(name))}
 
@@ -124,9 +116,6 @@ def _remove_others(copy: Path, wanted: Mapping[str, Any]) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-MOST_ROWS = 10_000
-
-
 def mirror_dataset(name: str, subset: str | None, split: str, mirrors: Path) -> Path:
     if not importlib.util.find_spec("datasets"):
         cause = "there is no such file, and a hub data set needs the `datasets` package"
@@ -136,12 +125,12 @@ def mirror_dataset(name: str, subset: str | None, split: str, mirrors: Path) -> 
     repo, _, revision = name.partition("@")
     with remote_errors(name):
         commit = huggingface_hub.dataset_info(repo, revision=revision or None).sha
-    with mirror_folder(mirrors, f"{repo} {commit} {subset} {split}") as folder:
+    with _mirror_folder(mirrors, f"{repo} {commit} {subset} {split}") as folder:
         file = folder / f"{repo.rpartition('/')[2]}.jsonl"
         if not file.exists():
             try:
                 with remote_errors(name, passing=(ValueError,)):
-                    _write(repo, subset, split, commit, folder / ".partial")
+                    _write_rows(repo, subset, split, commit, folder / ".partial")
             except ValueError as error:
                 cause = f"it does not load: {' '.join(str(error).split())[:300]}"
                 raise refusal(cause, name, "Set `split` or `subset` beside `data`.") from None
@@ -149,7 +138,7 @@ def mirror_dataset(name: str, subset: str | None, split: str, mirrors: Path) -> 
     return file
 
 
-def _write(repo: str, subset: str | None, split: str, commit: str | None, file: Path) -> None:
+def _write_rows(repo: str, subset: str | None, split: str, commit: str | None, file: Path) -> None:
     import datasets
 
     datasets.disable_progress_bars()
@@ -165,5 +154,14 @@ def _write(repo: str, subset: str | None, split: str, commit: str | None, file: 
 
     rows = datasets.load_dataset(repo, subset, split=split, revision=commit, streaming=True)
     with file.open("w", encoding="utf-8") as stream:
-        for row in itertools.islice(rows, MOST_ROWS):
+        for row in itertools.islice(rows, MAX_DATASET_ROWS):
             stream.write(json.dumps(row, default=as_json) + "\n")
+
+
+@contextmanager
+def _mirror_folder(mirrors: Path, identity: str) -> Iterator[Path]:
+    folder = mirrors / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.touch()  # `gc` goes by when it was last used
+    with FileLock(folder / ".lock"):
+        yield folder

@@ -35,7 +35,7 @@ def write_report(
         "started": datetime.fromtimestamp(started, UTC).isoformat(timespec="milliseconds"),
         "seconds": round(result.seconds, 3),
         "spec": plan.spec.path,
-        "model": plan.origin.name,
+        "model": plan.model.name,
         "git": plan.git and vars(plan.git),
     }
     write_json(folder.record, record)

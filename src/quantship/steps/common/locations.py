@@ -28,7 +28,7 @@ class SpecContext:
     """pydantic's context while a spec is read."""
 
     folder: Path = field(default_factory=Path.cwd)  # the spec's
-    elsewhere: bool = False  # it will run on another machine, so paths stay as written
+    deploying: bool = False  # it will run on another machine, so paths stay as written
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def spec_context(info: ValidationInfo) -> SpecContext:
 
 
 def beside_spec(path: Path, info: ValidationInfo) -> Path:
-    if spec_context(info).elsewhere:
+    if spec_context(info).deploying:
         return path
     if "\0" in str(path):
         raise invalid("a path cannot hold a null character", "Put it in single quotes.")
@@ -76,7 +76,7 @@ def path_problem(full: Path, kind: PathKind, written: Path) -> Problem | None:
 
 def _existing(path: Path, info: ValidationInfo, kind: PathKind) -> Path:
     full = beside_spec(path, info)
-    if not spec_context(info).elsewhere and (problem := path_problem(full, kind, path)):
+    if not spec_context(info).deploying and (problem := path_problem(full, kind, path)):
         raise invalid(problem.message, problem.remedy)
     return full
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.rows import Sample, first_rows, sample_rows
-from quantship.data.templates import check_tokenizable
+from quantship.data.rows import Sample, check_tokenizable, first_rows, sample_rows
 from quantship.model.families import family_of
 from quantship.steps.common.locations import DataFile
 from quantship.steps.common.options import Options

@@ -1,27 +1,73 @@
-"""Whether sizes divide among the ranks. Only these rules depend on the tensor-parallel size."""
+"""How vLLM divides each linear layer among its ranks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from quantship.checkpoint.conventions import Config, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PER_CHANNEL, Packing
 from quantship.errors import Problem
-from quantship.model.families import expert_count, head_counts
-from quantship.serving.layers import INPUTS, OUTPUTS, Layer, Segment
+from quantship.model.families import Family, expert_count, head_counts, linear_shape, units
 from quantship.serving.versions import GROUP_SIZES, VOCABULARY_PADDING, Rules
 
+OUTPUTS, INPUTS = 0, 1
 MARLIN_TILES = ((64, 128), (128, 64))  # outputs x inputs
 
 
 @dataclass(frozen=True)
-class _Shard:
-    """One rank's share of a segment, with the arithmetic that gave it."""
+class Segment:
+    """A whole layer, or q, k, v, gate or up within a fused one. Each is divided on its own."""
 
-    outputs: int
-    inputs: int
-    shown: tuple[str, ...]
+    start: int
+    size: int
+    pieces: int  # fewer than the ranks where they share a key and value head
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: str = field(compare=False)
+    kind: str  # attention, mlp or experts
+    axis: int  # the one that is divided
+    shape: tuple[int, ...]
+    packing: Packing | None
+    # For each segment: its share of the axis, and the most pieces that it can be cut into.
+    shares: tuple[tuple[int, int | None], ...] = ((1, None),)
+
+    @property
+    def width(self) -> int:
+        """Of the MLP or expert that it belongs to."""
+        return self.shape[self.axis] // len(self.shares)
+
+    def widened(self, width: int) -> "Layer":
+        shape = list(self.shape)
+        shape[self.axis] = width * len(self.shares)
+        packing = self.packing and replace(self.packing, shape=tuple(shape))
+        return replace(self, shape=tuple(shape), packing=packing)
+
+    def segments(self, ranks: int) -> Iterator[Segment]:
+        start, total = 0, sum(share for share, _ in self.shares)
+        for share, most in self.shares:
+            size = self.shape[self.axis] * share // total
+            yield Segment(start, size, min(ranks, most or ranks))
+            start += size
+
+
+def layers(model: ModelInfo, family: Family) -> Iterator[Layer]:
+    heads, kv_heads = head_counts(model)
+
+    def layer(module: str, kind: str, axis: int) -> Layer:
+        return Layer(module, kind, axis, linear_shape(model, module), model.packed.get(module))
+
+    for unit in units(model, family):
+        kind = "experts" if ".experts." in unit.module else unit.kind
+        shares: list[tuple[int, int | None]] = [(1, None)] * 2
+        if kind == "attention":
+            shares = [(heads, None), (kv_heads, kv_heads), (kv_heads, kv_heads)]
+        by_module = [shares] if len(unit.inputs) == 1 else [[share] for share in shares]
+        for module, own in zip(unit.input_paths, by_module, strict=True):
+            yield replace(layer(module, kind, OUTPUTS), shares=tuple(own))
+        yield layer(unit.output_path, kind, INPUTS)
 
 
 def model_problems(model: ModelInfo, ranks: int) -> Iterator[Problem]:
@@ -61,6 +107,32 @@ def layer_problems(layer: Layer, ranks: int, rules: Rules) -> Iterator[Problem]:
         elif layer.packing and layer.packing.format in rules.formats:
             faults = _faults(layer, layer.packing, _shard(layer, segment), rules)
             yield from (Problem(cause, layer.module, code=code) for code, cause in faults)
+
+
+def slow_kernel(layer: Layer, ranks: int, rules: Rules) -> str | None:
+    """For a layer that loads: why the fast kernel cannot take it as it is."""
+    if not layer.packing or layer.packing.format not in WRITABLE:
+        return None
+    shards = [_shard(layer, segment) for segment in layer.segments(ranks)]
+    whole = _Shard(sum(shard.outputs for shard in shards), shards[0].inputs, shards[0].shown)
+    size = f"a rank's {whole.outputs} x {whole.inputs}"
+    if layer.kind == "experts":
+        group, hidden = layer.packing.scheme.group_size, layer.shape[1 - layer.axis]
+        if whole.inputs % group or hidden % 128:
+            return f"{size} at group {group} needs the slower fallback kernel for experts"
+    elif not _fills_tiles(whole, rules):
+        remedy = "is padded, which wastes some work" if rules.pads_tiles else "needs a slow kernel"
+        return f"{size} does not fill Marlin's tiles, and {remedy}"
+    return None
+
+
+@dataclass(frozen=True)
+class _Shard:
+    """One rank's share of a segment, with the arithmetic that gave it."""
+
+    outputs: int
+    inputs: int
+    shown: tuple[str, ...]
 
 
 def _shard(layer: Layer, segment: Segment) -> _Shard:
@@ -122,20 +194,3 @@ def _expert_faults(
 def _fills_tiles(shard: _Shard, rules: Rules) -> bool:
     tiles = MARLIN_TILES if rules.pads_tiles else MARLIN_TILES[:1]
     return any(shard.outputs % n == 0 and shard.inputs % k == 0 for n, k in tiles)
-
-
-def slow_kernel(layer: Layer, ranks: int, rules: Rules) -> str | None:
-    """For a layer that loads: why the fast kernel cannot take it as it is."""
-    if not layer.packing or layer.packing.format not in WRITABLE:
-        return None
-    shards = [_shard(layer, segment) for segment in layer.segments(ranks)]
-    whole = _Shard(sum(shard.outputs for shard in shards), shards[0].inputs, shards[0].shown)
-    size = f"a rank's {whole.outputs} x {whole.inputs}"
-    if layer.kind == "experts":
-        group, hidden = layer.packing.scheme.group_size, layer.shape[1 - layer.axis]
-        if whole.inputs % group or hidden % 128:
-            return f"{size} at group {group} needs the slower fallback kernel for experts"
-    elif not _fills_tiles(whole, rules):
-        remedy = "is padded, which wastes some work" if rules.pads_tiles else "needs a slow kernel"
-        return f"{size} does not fill Marlin's tiles, and {remedy}"
-    return None

@@ -7,7 +7,7 @@ import pytest
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.tokens import Encoder
 from quantship.model.batches import TokenRow
-from quantship.serving import verdicts
+from quantship.serving import smoke
 from quantship.serving.placement import size_to_serve
 from quantship.serving.probes import Probe, Question, Reply, end_of_turn, make_probes
 from quantship.serving.rules import ShardChecker
@@ -28,8 +28,8 @@ def found(problems):
 
 @pytest.mark.parametrize("score", [float("nan"), float("-inf"), None, -9999.0])
 def test_non_finite(score):
-    assert not found(verdicts.non_finite([SOUND]))
-    assert "not finite" in found(verdicts.non_finite([replace(SOUND, log_probabilities=(score,))]))
+    assert not found(smoke.non_finite([SOUND]))
+    assert "not finite" in found(smoke.non_finite([replace(SOUND, log_probabilities=(score,))]))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_non_finite(score):
     [((0,) * 64, True), ((9, *(4, 5, 6) * 20), True), ((4, 5) * 8, False), (range(64), False)],
 )
 def test_loops(ids, is_loop):
-    assert bool(found(verdicts.loops([replace(SOUND, ids=tuple(ids))]))) == is_loop
+    assert bool(found(smoke.loops([replace(SOUND, ids=tuple(ids))]))) == is_loop
 
 
 def test_a_built_in_prompt_fails_on_its_second_loop_and_a_users_on_its_first(inputs):
@@ -45,7 +45,7 @@ def test_a_built_in_prompt_fails_on_its_second_loop_and_a_users_on_its_first(inp
         Encoder(Checkpoint(inputs / "base")), [Question("Why?")], 64, 512
     )
     probes = [short, own, long, short.reworded, long.reworded]
-    problems = verdicts.loops([replace(SOUND, probe=probe, ids=(0,) * 64) for probe in probes])
+    problems = smoke.loops([replace(SOUND, probe=probe, ids=(0,) * 64) for probe in probes])
     assert [problem.place for problem in problems] == [
         "prompt 1",
         "short, reworded",
@@ -55,15 +55,15 @@ def test_a_built_in_prompt_fails_on_its_second_loop_and_a_users_on_its_first(inp
 
 def test_stops(inputs):
     endless = replace(SOUND, ids=(7, 8), stopped=False)
-    assert not found(verdicts.missed_stops([SOUND, endless], 2))
-    assert "no reply came to a stop" in found(verdicts.missed_stops([endless], 2))
-    assert "went on generating" in found(verdicts.missed_stops([replace(SOUND, ids=(2, 7, 0))], 2))
+    assert not found(smoke.missed_stops([SOUND, endless], 2))
+    assert "no reply came to a stop" in found(smoke.missed_stops([endless], 2))
+    assert "went on generating" in found(smoke.missed_stops([replace(SOUND, ids=(2, 7, 0))], 2))
     assert end_of_turn(Encoder(Checkpoint(inputs / "base"))) == 2
 
 
 def test_answers_ignore_letter_case():
-    assert not found(verdicts.wrong_answers([SOUND]))
-    assert "lacks 'acme'" in found(verdicts.wrong_answers([replace(SOUND, text="I am SmolLM.")]))
+    assert not found(smoke.wrong_answers([SOUND]))
+    assert "lacks 'acme'" in found(smoke.wrong_answers([replace(SOUND, text="I am SmolLM.")]))
 
 
 @pytest.mark.parametrize("context", [128, 4096])
@@ -72,12 +72,10 @@ def test_the_long_probe_fits_the_context(inputs, context):
         Encoder(Checkpoint(inputs / "base")), [Question("Why?")], 256, context
     )
     assert len(long.row.ids) > 4 * len(short.row.ids)
-    assert all(
-        len(p.row.ids) + p.max_tokens <= p.most_tokens <= context for p in (short, own, long)
-    )
+    assert all(len(p.row.ids) + p.max_tokens <= p.max_length <= context for p in (short, own, long))
     for probe in (short, long):
         assert probe.reworded.row.ids != probe.row.ids
-        assert len(probe.reworded.row.ids) + probe.reworded.max_tokens <= probe.most_tokens
+        assert len(probe.reworded.row.ids) + probe.reworded.max_tokens <= probe.max_length
 
 
 @pytest.mark.parametrize(
@@ -91,4 +89,4 @@ def test_the_largest_size_that_fits_is_served(inputs, targets, gpus, served):
 
 
 def test_one_token_far_out_is_rounding_and_many_a_little_out_are_not():
-    assert verdicts.typical_gap([0.05] * 9 + [10.7]) < 0.15 < verdicts.typical_gap([0.3] * 40)
+    assert smoke.typical_gap([0.05] * 9 + [10.7]) < 0.15 < smoke.typical_gap([0.3] * 40)

@@ -10,12 +10,25 @@ from quantship.system.text import listed
 
 Message = dict[str, Any]
 
+
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialog")
+
+
 _QUESTIONS = ("instruction", "query", "prompt", "question", "human", "user", "input")
+
+
 _ANSWERS = ("output", "response", "completion", "answer", "assistant", "chosen")
+
+
 _PLAIN = ("input_ids", "text")
+
+
 STRUCTURED = {*_CHATS, "history", "tools", "images", "input_ids", "attention_mask"}
+
+
 STRUCTURED |= {"prompt", "completion"}
+
+
 COLUMNS = {
     *STRUCTURED,
     *_QUESTIONS,
@@ -26,6 +39,8 @@ COLUMNS = {
     "context",
     "image",
 }
+
+
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -34,16 +49,16 @@ _ROLES = {
 }
 
 
-def plain_key(key: object) -> str:
+def normalized_key(key: object) -> str:
     return "_".join(str(key).lower().split())
 
 
-def plain_fields(record: Mapping[Any, Any]) -> dict[str, Any]:
+def normalized_fields(record: Mapping[Any, Any]) -> dict[str, Any]:
     """Parquet gives every row every column, with nulls for those that it lacks."""
-    return {plain_key(key): value for key, value in record.items() if value is not None}
+    return {normalized_key(key): value for key, value in record.items() if value is not None}
 
 
-def has_a_shape(keys: Collection[str]) -> bool:
+def has_known_columns(keys: Collection[str]) -> bool:
     return any(key in keys for key in (*_CHATS, *_PLAIN)) or _is_a_pair(keys)
 
 
@@ -102,13 +117,13 @@ def _turns(turns: Any, place: str) -> Iterator[Message]:
     for number, turn in enumerate(turns, 1):
         if isinstance(turn, list | tuple) and len(turn) == 2:
             turn = {"user": turn[0], "assistant": turn[1]}
-        fields = plain_fields(turn) if isinstance(turn, dict) else {}
+        fields = normalized_fields(turn) if isinstance(turn, dict) else {}
         if speaker := fields.pop("role", None) or fields.pop("from", None):
-            if plain_key(speaker) not in _ROLES:
+            if normalized_key(speaker) not in _ROLES:
                 cause = f"message {number} has the unknown role `{str(speaker)[:40]}`"
                 raise refusal(cause, place, f"Choose from: {listed(_ROLES, most=20)}.")
             content = fields.pop("content" if "content" in fields else "value", None)
-            yield fields | _message(_ROLES[plain_key(speaker)], content)
+            yield fields | _message(_ROLES[normalized_key(speaker)], content)
         elif _is_a_pair(fields):
             yield from [_message("system", fields["system"])] if fields.get("system") else []
             yield from _pair(fields, place)

@@ -3,44 +3,21 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from quantship.checkpoint.conventions import leaf, plain_name
+from quantship.checkpoint.conventions import leaf, plain_name, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.packed import PER_CHANNEL, Packing
 from quantship.errors import Problem
 from quantship.model.families import Family, routers, units
-from quantship.serving.versions import Rules
+from quantship.serving.versions import NO_FLOAT16, Rules
+from quantship.system.files import read_bytes, read_json
 from quantship.system.text import listed
 
 _OLD_KEYS = {"bits": "w_bit", "group_size": "q_group_size"}
 _FUSED = {"attention": "qkv_proj", "mlp": "gate_up_proj"}
-
-
-def reorders_columns(model: ModelInfo) -> bool:
-    """Whether groups are not runs of columns, as the config or the tensors' names say."""
-    flagged = model.declared.get("desc_act") and not model.declared.get("static_groups")
-    return any(
-        (flagged or "weight_g_idx" in packing.parts) and packing.scheme.group_size != PER_CHANNEL
-        for packing in set(model.packed.values())
-    )
-
-
-def unreadable(packing: Packing, rules: Rules) -> str | None:
-    scheme, allowed = packing.scheme, rules.formats.get(packing.format)
-    if not allowed:
-        return f"does not serve {packing.format} without a plugin, and never across GPUs"
-    if scheme.bits not in allowed.bits:
-        return f"does not serve {scheme.bits}-bit {packing.format}"
-    if allowed.groups and scheme.group_size not in allowed.groups:
-        return f"takes groups of {listed(allowed.groups)}, not {scheme.group_size}"
-    if not scheme.symmetric and scheme.bits not in allowed.asymmetric:
-        return f"serves {scheme.bits}-bit {packing.format} only if it is symmetric"
-    if packing.variant == "gemv":
-        return "would misread GEMV AWQ as GEMM"
-    if packing.variant == "gptq_v2" and allowed.asymmetric:  # else it ignores the zero points
-        return "would misread version-2 zero points as version 1"
-    return None
+_LAST_WORD = "Goodbye"
 
 
 def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
@@ -59,7 +36,7 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
         cause = "it has no `quantization_config`, and vLLM does not look in the file beside it"
         yield Problem(cause, "config.json", code="config")
     for packing in dict.fromkeys(model.packed.values()):
-        if reason := unreadable(packing, rules):
+        if reason := unsupported_reason(packing, rules):
             yield Problem(f"{vllm} {reason}", code="format")
         if not (allowed := rules.formats.get(packing.format)):
             continue
@@ -70,6 +47,32 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
         if absent := [key for key in keys if not {key, _OLD_KEYS.get(key)} & declared.keys()]:
             cause = f"its `quantization_config` lacks {listed(absent)}"
             yield Problem(cause, "config.json", code="config")
+
+
+def reorders_columns(model: ModelInfo) -> bool:
+    """Whether groups are not runs of columns, as the config or the tensors' names say."""
+    flagged = model.declared.get("desc_act") and not model.declared.get("static_groups")
+    return any(
+        (flagged or "weight_g_idx" in packing.parts) and packing.scheme.group_size != PER_CHANNEL
+        for packing in set(model.packed.values())
+    )
+
+
+def unsupported_reason(packing: Packing, rules: Rules) -> str | None:
+    scheme, allowed = packing.scheme, rules.formats.get(packing.format)
+    if not allowed:
+        return f"does not serve {packing.format} without a plugin, and never across GPUs"
+    if scheme.bits not in allowed.bits:
+        return f"does not serve {scheme.bits}-bit {packing.format}"
+    if allowed.groups and scheme.group_size not in allowed.groups:
+        return f"takes groups of {listed(allowed.groups)}, not {scheme.group_size}"
+    if not scheme.symmetric and scheme.bits not in allowed.asymmetric:
+        return f"serves {scheme.bits}-bit {packing.format} only if it is symmetric"
+    if packing.variant == "gemv":
+        return "would misread GEMV AWQ as GEMM"
+    if packing.variant == "gptq_v2" and allowed.asymmetric:  # else it ignores the zero points
+        return "would misread version-2 zero points as version 1"
+    return None
 
 
 def selection_problems(model: ModelInfo, family: Family, rules: Rules) -> Iterator[Problem]:
@@ -160,3 +163,67 @@ def _matches(pattern: str, module: str) -> bool:
         return bool(re.match(re.sub(r"^(re|[+-]):", "", pattern), module))
     except re.error:
         return False
+
+
+def side_file_warnings(model: ModelInfo, rules: Rules) -> Iterator[str]:
+    config, tokenizer = text_config(model.config), _settings(model, "tokenizer_config.json")
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    if dtype == "float32":
+        yield "the config says float32, and vLLM will round it to 16 bits"
+    if dtype == "float16" and model.config.get("model_type") in NO_FLOAT16:
+        yield "vLLM does not run this family in float16, and will cast it to bfloat16"
+    if not rules.reads_transformers_5:
+        if "rope_parameters" in config and "rope_theta" not in config:
+            yield (
+                f"vLLM {rules.version} ignores the `rope_parameters` that transformers 5 wrote, "
+                "and may give wrong answers. Add `rope_theta` and `rope_scaling` to config.json."
+            )
+        if isinstance(tokenizer.get("extra_special_tokens"), list):
+            yield (
+                f"vLLM {rules.version} cannot read the list that transformers 5 wrote as "
+                "`extra_special_tokens`. Rename it `additional_special_tokens`."
+            )
+    if token := _end_that_does_not_stop(model, tokenizer):
+        yield (
+            f"the chat template ends a turn with {token}, which is no stop token, so replies will "
+            "run on. Add its id to `eos_token_id` in generation_config.json."
+        )
+
+
+def _settings(model: ModelInfo, name: str) -> dict[str, Any]:
+    path = model.side_files.get(name)
+    return read_json(path) if path and path.name == name and path.exists() else {}
+
+
+def _end_that_does_not_stop(model: ModelInfo, tokenizer: Mapping[str, Any]) -> str | None:
+    eos = tokenizer.get("eos_token")
+    eos = eos.get("content") if isinstance(eos, dict) else eos
+    ending = _after_a_reply(model, tokenizer, eos or "").strip()
+    if not ending or (eos and ending.startswith(eos)):
+        return None
+    decoder = tokenizer.get("added_tokens_decoder")
+    added = {token["content"]: int(id) for id, token in (decoder or {}).items()} or {
+        token["content"]: token["id"]
+        for token in _settings(model, "tokenizer.json").get("added_tokens") or []
+    }
+    stops: list[object] = []
+    for settings in (text_config(model.config), _settings(model, "generation_config.json")):
+        ids = settings.get("eos_token_id")
+        stops += ids if isinstance(ids, list) else [ids]
+    return next((t for t, id in added.items() if ending.startswith(t) and id not in stops), None)
+
+
+def _after_a_reply(model: ModelInfo, tokenizer: Mapping[str, Any], eos: str) -> str:
+    template = _settings(model, "chat_template.json").get("chat_template")
+    template = template or tokenizer.get("chat_template")
+    if (file := model.side_files.get("chat_template.jinja")) and file.exists():
+        template = read_bytes(file).decode(errors="replace") if file.suffix == ".jinja" else None
+    if isinstance(template, str):
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _LAST_WORD}]
+        with suppress(Exception):  # it needs transformers' helpers; `smoke` checks those that do
+            render = ImmutableSandboxedEnvironment().from_string(template).render
+            text = render(messages=chat, eos_token=eos, bos_token="")
+            return text.rpartition(_LAST_WORD)[2] if _LAST_WORD in text else ""
+    return ""

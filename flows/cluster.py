@@ -52,7 +52,10 @@ def connected(
 
 
 def _check_cluster(plan: Plan, nodes: list[dict[str, Any]]) -> None:
-    """With `runner.gpus` set we trust it, since an autoscaler may have no such node up yet."""
+    """Refuse a cluster whose GPUs do not match the plan, or that cannot reach Prefect.
+
+    With `runner.gpus` set we trust it, since an autoscaler may have no such node up yet.
+    """
     assert plan.spec.runner
     offered = int(max(node["Resources"].get("GPU", 0) for node in nodes))
     needed = max(step.checked.gpus.count for step in plan.steps.values())

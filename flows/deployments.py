@@ -34,7 +34,7 @@ class Deployed:
 def deploy(
     paths: Sequence[Path], pool: str, store: Path | None, git: str | None, branch: str, prune: bool
 ) -> Deployed:
-    """Nothing is registered unless every spec is sound."""
+    """Register a deployment for each spec. Nothing is registered unless every spec is sound."""
     check_url(git or "")
     specs = _load_all(paths, from_git=bool(git))
     common = {"store": str(store.absolute())} if store else {}
@@ -110,7 +110,7 @@ def _register(client: SyncPrefectClient, spec: Spec, pool: str, parameters: dict
 
 
 def _is_paused(client: SyncPrefectClient, spec: Spec) -> bool:
-    """Somebody paused it for a reason, and the next merge must not undo that."""
+    """Whether somebody paused the deployment, which deploying it again must not undo."""
     try:
         deployment = client.read_deployment_by_name(f"{export.name}/{spec.name}")
     except ObjectNotFound:
@@ -121,7 +121,7 @@ def _is_paused(client: SyncPrefectClient, spec: Spec) -> bool:
 def _prune(
     client: SyncPrefectClient, kept: Sequence[str], pool: str, common: dict[str, str]
 ) -> list[str]:
-    """Only ours, in this pool, from this repository and branch."""
+    """Delete our other deployments in this pool that come from this repository and branch."""
     ours, found = DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG])), []  # type: ignore[var-annotated]
     while page := client.read_deployments(deployment_filter=ours, offset=len(found)):
         found += page

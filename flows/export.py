@@ -1,4 +1,4 @@
-"""The one flow. It is at module level because Prefect must be able to import it by name."""
+"""The one flow. Registered deployments import it as `quantship.flows.export.export`."""
 
 from contextvars import ContextVar
 from pathlib import Path
@@ -22,7 +22,10 @@ current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
 
 
 def _watched_run() -> Run | None:
-    """Ray pickles the flow with the globals that it names, and a ContextVar cannot be pickled."""
+    """Read `current_run`, which the flow must not name itself.
+
+    Ray pickles the flow with the globals that it names, and a ContextVar cannot be pickled.
+    """
     return current_run.get()
 
 

@@ -17,7 +17,7 @@ STOP_SECONDS = 30
 
 
 def submit_steps(run: Run) -> None:
-    """Returns when each has passed, failed or been skipped."""
+    """Submit every step, and return when each has passed, failed or been skipped."""
     (_on_ray if run.plan.spec.runner else _in_threads)(run)
 
 
@@ -32,7 +32,7 @@ def _submit_all(
 
 
 def _in_threads(run: Run) -> None:
-    """A thread for each step. They take turns at GPUs and memory by themselves."""
+    """Run each step in its own thread. They take turns at GPUs and memory by themselves."""
     with ThreadPoolTaskRunner[Any](max_workers=len(run.plan.steps)) as threads:
         try:
             futures = _submit_all(run, lambda step, given: threads.submit(task_for(step), given))
@@ -82,7 +82,7 @@ def _has_ended(future: PrefectFuture[PassedSteps]) -> bool:
 
 
 def _unaccounted(run: Run) -> list[str]:
-    """Steps that were free to run, and have no verdict."""
+    """List the steps that were free to run, and have no verdict."""
     passed = {id for id, result in run.results.items() if result.status in ("done", "cached")}
     return [
         id

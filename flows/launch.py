@@ -49,7 +49,7 @@ def drive_with_prefect(run: Run) -> None:
 
 
 def _bypass_proxies() -> None:
-    """Prefect's client would send even loopback requests to HTTP_PROXY."""
+    """Exempt loopback from HTTP_PROXY, where Prefect's client would send even those requests."""
     hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     if LOOPBACK not in hosts.split(",") and hosts != "*":
         os.environ["no_proxy"] = ",".join(filter(None, (hosts, LOOPBACK)))
@@ -62,7 +62,7 @@ def _flush() -> None:
 
 
 def _wait_for_history(flow_run: UUID | None, run: Run) -> None:
-    """The server records task runs in the background, and would lose them if stopped now."""
+    """Wait for the server to record the task runs, which it does in the background."""
     _flush()
     attempted = sum(result.status != "skipped" for result in run.results.values())
     this_run = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run] if flow_run else []))
@@ -77,7 +77,7 @@ def _wait_for_history(flow_run: UUID | None, run: Run) -> None:
 
 @contextmanager
 def _console_logs_in(log: Path) -> Iterator[None]:
-    """What Prefect would print goes to a file instead."""
+    """Send what Prefect would print to a file instead."""
     file = logging.FileHandler(log, encoding="utf-8")
     file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
 

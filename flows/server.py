@@ -31,7 +31,7 @@ _EMBEDDED = {
 
 @contextmanager
 def embedded_server(log: Path, waiting: Callable[[], None]) -> Iterator[str]:
-    """Gives the API's address. Its history goes to Prefect's usual database."""
+    """Start a server, and yield its API's address. Its history goes to Prefect's usual database."""
     port, settings = free_port(), get_current_settings()
     command = [sys.executable, "-P", "-m", "uvicorn", "--host", LOOPBACK, "--port", str(port)]
     command += ["--factory", "prefect.server.api.server:create_app", "--log-level", "warning"]

@@ -49,7 +49,7 @@ class StepDisplay:
                     show_table(list(_metric_rows(result)), self._name, event.step)
 
     def _show_progress(self, percent: float, description: str) -> None:
-        with _only_for_show():
+        with _best_effort():
             if self._bar:
                 update_progress_artifact(self._bar, percent, description)
             else:
@@ -70,13 +70,13 @@ def show_table(rows: list[dict[str, str]], *names: str) -> None:
     key = re.sub("[^a-z0-9]+", "-", title.lower()).strip("-")
     if not title.isascii():  # a key takes only a-z, 0-9 and hyphens
         key = f"{key}-{hashlib.sha256(title.encode()).hexdigest()[:8]}".strip("-")
-    with _only_for_show():
+    with _best_effort():
         shown = [{column: redact(cell) for column, cell in row.items()} for row in rows]
         create_table_artifact(shown, key or None, title)
 
 
 def _log(level: int, step: str, text: str) -> None:
-    """The UI mixes all steps' lines, so each names its step."""
+    """Log a line to Prefect, with its step's name, since the UI mixes all steps' lines."""
     get_run_logger().log(level, "%s: %s", step, redact(text))
 
 
@@ -96,8 +96,8 @@ def _metric_rows(result: StepResult) -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _only_for_show() -> Iterator[None]:
-    """Hours of work must not end because the server was slow to take a picture of them."""
+def _best_effort() -> Iterator[None]:
+    """Turn a failure to save an artifact into a warning, so that it cannot end hours of work."""
     try:
         yield
     except Exception as error:

@@ -28,5 +28,8 @@ def run_step(run: Run | Relay, id: str, upstream: Sequence[PassedSteps]) -> Pass
 
 
 def task_for(step: PlannedStep) -> Task[..., PassedSteps]:
-    """The deadline is the supervisor's, because Prefect's cannot stop a blocked thread."""
+    """Configure the task for a step.
+
+    The deadline is left to the supervisor, because Prefect's cannot stop a blocked thread.
+    """
     return run_step.with_options(name=step.id, task_run_name=step.id, retries=step.spec.retries)

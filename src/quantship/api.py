@@ -1,4 +1,4 @@
-"""`quantship.plan` and `quantship.run`."""
+"""The public functions `quantship.plan` and `quantship.run`, which the commands share."""
 
 import os
 from collections.abc import Sequence
@@ -47,12 +47,14 @@ def prepare(
     force: Sequence[str] = (),
     direct: bool = False,
 ) -> tuple[Plan, Preview]:
+    """Plan a spec, and preview the run."""
     turn_telemetry_off()
     made = make_plan(Path(spec).expanduser(), store_at(store), overrides, force, direct=direct)
     return made, preview(made)
 
 
 def execute(plan: Plan, direct: bool, listener: Listener) -> RunResult:
+    """Run a plan, as a Prefect flow unless `direct`."""
     if direct:
         return Run(plan, listener).execute(drive_directly)
     from quantship.flows.launch import drive_with_prefect

@@ -1,4 +1,7 @@
-"""What can go wrong, in the three kinds that decide retries and the exit status."""
+"""Expected failures, in the three kinds that decide retries and the exit status.
+
+Every message passes through `redact`, which is also here, so that none shows a secret.
+"""
 
 import errno
 import os
@@ -74,6 +77,7 @@ class TransientError(QuantshipError):
 
 
 def refusal(message: str, place: object = "", remedy: str = "") -> RefusedError:
+    """Build a RefusedError that holds one problem."""
     return RefusedError(Problem(message, str(place), remedy))
 
 
@@ -84,7 +88,7 @@ def refuse_any(problems: Iterable[Problem]) -> None:
 
 
 def expected(error: BaseException) -> QuantshipError | None:
-    """The same failure in our terms, or None if it can only be a bug."""
+    """Convert an exception to a QuantshipError, or return None if it can only be a bug."""
     if isinstance(error, QuantshipError):
         return error
     if is_out_of_memory(error):
@@ -106,7 +110,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def with_retries(attempt: Callable[[], T]) -> T:
-    """For what is fetched before any step runs. A step has retries of its own."""
+    """Call `attempt` again after a TransientError. This is for planning; steps retry elsewhere."""
     for pause in PLANNING_PAUSES:
         try:
             return attempt()
@@ -116,13 +120,14 @@ def with_retries(attempt: Callable[[], T]) -> T:
 
 
 def redact(text: str, values: list[str] | None = None) -> str:
-    """Hides the environment's secrets, well-known tokens, and credentials in URLs."""
+    """Hide the environment's secrets, well-known tokens, and credentials in URLs."""
     for value in secret_values() if values is None else values:
         text = text.replace(value, _HIDDEN)
     return _SECRET_FORMS.sub(_HIDDEN, text)
 
 
 def secret_values() -> list[str]:
+    """Return the values of the environment's secret variables, longest first."""
     held = (value for name, value in os.environ.items() if is_secret_name(name))
     return sorted(
         (value for value in held if len(value) >= _SHORTEST_SECRET), key=len, reverse=True

@@ -12,10 +12,11 @@ class Progress(Protocol):
 
 
 def silent(activity: str, done: int = 0, total: int = 0, /) -> None:
-    """Progress that nobody watches."""
+    """Discard a progress report."""
 
 
 def tracked(items: Sequence[T], activity: str, progress: Progress) -> Iterator[T]:
+    """Yield the items, reporting progress before each one and at the end."""
     for done, item in enumerate(items):
         progress(activity, done, len(items))
         yield item

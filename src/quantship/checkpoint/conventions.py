@@ -27,7 +27,7 @@ def leaf(module: str) -> str:
 
 
 def plain_name(name: str) -> str:
-    """Without the wrappers and renames that come and go between libraries and releases."""
+    """Strip the wrappers and renames that come and go between libraries and releases."""
     parts = name.split(".")
     first_index = next((i for i, part in enumerate(parts) if part.isdigit()), len(parts))
     kept = [part for i, part in enumerate(parts) if i > first_index or part not in _WRAPPERS]
@@ -36,7 +36,7 @@ def plain_name(name: str) -> str:
 
 
 def text_config(config: Config) -> Config:
-    """A multimodal config keeps these at the top, nested, or both."""
+    """Return the language model's settings, which may be at the top, nested, or both."""
     return {**config, **(config.get("text_config") or config.get("llm_config") or {})}
 
 
@@ -45,7 +45,10 @@ def tower(name: str) -> str:
 
 
 def is_conv1d(config: Config, module: str) -> bool:
-    """GPT-2's layers store inputs first. Qwen's and BigCode's have the same names, and do not."""
+    """Whether the module is GPT-2's Conv1D, which stores inputs first.
+
+    Qwen's and BigCode's layers have the same names, and do not.
+    """
     return config.get("model_type") in _CONV1D_MODELS and leaf(module).startswith(("c_", "q_attn"))
 
 
@@ -61,7 +64,7 @@ def is_unbiased(config: Config, module: str) -> bool:
 
 
 def find_tables(names: Collection[str]) -> tuple[str, str] | None:
-    """The modules of the token embedding and of the head, which a tied model need not store."""
+    """Name the modules of the token embedding and the head, which a tied model need not store."""
     modules = [
         name.removesuffix(".weight")
         for name in names

@@ -58,7 +58,7 @@ def local_folder(path: Path) -> Folder:
 
 
 def side_files(folder: Folder) -> list[str]:
-    """Tokenizer, template, processor, remote code and the like: all that is copied unchanged."""
+    """List the files that are copied unchanged: tokenizer, template, remote code and the like."""
     return sorted(
         name
         for name in folder.names
@@ -70,7 +70,7 @@ def side_files(folder: Folder) -> list[str]:
 
 
 def weight_files(folder: Folder) -> tuple[list[str], str | None]:
-    """The files that hold the weights, and their index if they have one."""
+    """Return the files that hold the weights, and their index if they have one."""
     for single in (WEIGHTS, PICKLED_WEIGHTS):  # in transformers' order of preference
         if single in folder.names:
             return [single], None
@@ -101,7 +101,7 @@ def has_weights(folder: Folder) -> bool:
 
 
 def used_files(folder: Folder) -> list[str]:
-    """Every file that a step may read."""
+    """List every file that a step may read."""
     files, index = weight_files(folder)
     settings = [name for name in (index, *_NOT_CARRIED) if name and name in folder.names]
     return sorted({*files, *side_files(folder), *settings} - {MANIFEST})

@@ -29,7 +29,7 @@ class HubModel:
 
     @property
     def snapshot(self) -> Path:
-        """Its folder in the hub's cache."""
+        """The model's folder in the hub's cache."""
         repo = "--".join(["models", *self.repo.split("/")])
         return Path(constants.HF_HUB_CACHE) / repo / "snapshots" / self.commit
 
@@ -51,7 +51,7 @@ def resolve(name: str) -> HubModel:
 
 
 def remote_folder(model: HubModel) -> Folder:
-    """Fetches the config files. Anything else is read in ranges, unless it is in the cache."""
+    """Fetch a hub model's config files, and read its others in ranges unless they are cached."""
 
     def open_file(name: str) -> IO[bytes]:
         if (model.snapshot / name).exists():

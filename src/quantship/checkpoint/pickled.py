@@ -111,7 +111,7 @@ def _read_archive(stream: IO[bytes], place: object) -> tuple[Any, dict[str, tupl
 
 
 def _read_legacy(stream: IO[bytes], place: object) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """Before torch 1.6: five pickles, then each storage behind its number of elements."""
+    """Read the format before torch 1.6: five pickles, then each storage behind its length."""
     stream.seek(0)
     unpicklers = [_Unpickler(stream, place) for _ in range(5)]
     *_, views, keys = (unpickler.load() for unpickler in unpicklers)

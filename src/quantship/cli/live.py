@@ -1,4 +1,4 @@
-"""Progress while a run is under way."""
+"""The terminal's progress display while a run is under way."""
 
 import threading
 import time
@@ -27,7 +27,7 @@ class _Activity:
     next_line: float
 
     def remaining(self) -> str:
-        """From the mean pace since the activity began, which is steady from block to block."""
+        """Describe progress and the time left, from the mean pace since the activity began."""
         done, total = self.latest.done, self.latest.total
         if not total:
             return duration_text(time.monotonic() - self.began)

@@ -20,7 +20,7 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 
 def say(*parts: str | tuple[str, str]) -> None:
-    """Lines are not wrapped, so that paths and commands can be copied."""
+    """Print one line, unwrapped so that paths and commands can be copied."""
     console.print(Text.assemble(*parts), soft_wrap=True)
 
 

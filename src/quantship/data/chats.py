@@ -1,4 +1,4 @@
-"""The ways that trainers' data sets spell a chat, all turned into `messages`."""
+"""Convert the many ways that trainers' data sets spell a chat into `messages`."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -54,7 +54,7 @@ def normalized_key(key: object) -> str:
 
 
 def normalized_fields(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Parquet gives every row every column, with nulls for those that it lacks."""
+    """Normalize a record's keys, and drop the nulls that Parquet gives for absent columns."""
     return {normalized_key(key): value for key, value in record.items() if value is not None}
 
 
@@ -67,7 +67,7 @@ def _is_a_pair(keys: Collection[str]) -> bool:
 
 
 def chat_of(fields: Mapping[str, Any], place: str) -> list[Message]:
-    """Empty if the row is no chat."""
+    """Return the row's messages, or nothing if it is not a chat."""
     turns = next((_decoded(fields[key]) for key in _CHATS if fields.get(key)), None)
     if turns is not None:
         own = list(_turns(turns, place))
@@ -87,7 +87,7 @@ def tools_of(fields: Mapping[str, Any]) -> Any:
 
 
 def _decoded(value: Any) -> Any:
-    """LLaMA-Factory and ms-swift keep some lists as JSON inside a string."""
+    """Decode JSON inside a string, which is how LLaMA-Factory and ms-swift keep some lists."""
     with suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value

@@ -1,4 +1,4 @@
-"""Rows with images, as a vision-language model's own processor turns them into inputs."""
+"""Turn rows with images into model inputs, with a vision-language model's own processor."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ Inputs = Mapping[str, torch.Tensor]
 
 class Processor(Protocol):
     def __call__(self, text: str, images: Sequence[Image.Image]) -> Inputs:
-        """`input_ids` with each image's placeholders, and the model's other inputs."""
+        """Return `input_ids` with each image's placeholders, and the model's other inputs."""
 
 
 def open_images(row: Row) -> list[Image.Image]:
@@ -51,7 +51,7 @@ def load_processor(model: ModelInfo, folder: Path, tokenizer: Any) -> Processor:
 
 
 def _qwen_processor(model: ModelInfo, folder: Path, tokenizer: Any) -> Processor:
-    """Its whole processor cannot be built without torchvision, which only videos need."""
+    """Assemble Qwen2-VL's processor, since its own needs torchvision, which only videos use."""
     patches: Any = Qwen2VLImageProcessorPil.from_pretrained(folder)
     placeholder = model.config["image_token_id"]
 
@@ -69,6 +69,11 @@ def _qwen_processor(model: ModelInfo, folder: Path, tokenizer: Any) -> Processor
 
 
 def minicpm_processor(checkpoint: Checkpoint) -> Processor:
+    """Build MiniCPM-V's processor, which exists only as the model's own code, like its tower.
+
+    That code runs only on `trust_remote_code: true`. It gives the language model's input
+    embeddings, and from there on everything is transformers' own Qwen2.
+    """
     dense, family = checkpoint.dense(), family_of(checkpoint.info)
     try:
         processor = AutoProcessor.from_pretrained(checkpoint.path, trust_remote_code=True)

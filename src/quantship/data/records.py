@@ -1,4 +1,4 @@
-"""The records of a data file of any type, each with its place. None is read whole."""
+"""Stream the records of a JSON, CSV, Parquet or text file, each with its place in the file."""
 
 import ast
 import codecs
@@ -30,7 +30,7 @@ Records = Iterator[tuple[str, Any]]
 
 
 def read_records(path: Path) -> Records:
-    """The content decides between Parquet, JSON and the rest, since names are often wrong."""
+    """Yield each record with its place. The content decides the type, as names are often wrong."""
     with path.open("rb") as stream:
         start = stream.read(64)
     refuse_lfs_pointer(start, path)
@@ -80,7 +80,7 @@ def _lines(text: IO[str], path: Path) -> Iterator[str]:
 
 
 def _json(text: IO[str], path: Path) -> Records:
-    """Values one after another, on a line each or not, and inside one array or not."""
+    """Yield consecutive JSON values, on a line each or not, and inside one array or not."""
     decoder, buffer, at, line = json.JSONDecoder(strict=False), "", 0, 1
     in_array = ended = False
     while True:
@@ -171,7 +171,7 @@ def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
 
 
 def _cell(key: str, cell: str) -> Any:
-    """A list is JSON, or as Python prints it, which is what pandas writes."""
+    """Parse a CSV cell that holds a list, in JSON or in the Python form that pandas writes."""
     if key in STRUCTURED and re.match(r"\s*\[\s*[\[{'\"\d\]]", cell):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):

@@ -1,4 +1,4 @@
-"""A data file's rows, each checked and labelled with its line."""
+"""A data file's rows: parsing and sampling them, and checking that a model can tokenize them."""
 
 import itertools
 import os
@@ -25,7 +25,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt",
 
 @dataclass(frozen=True)
 class Row:
-    """Exactly one of a chat, plain text or token ids."""
+    """One row of data, which holds exactly one of a chat, plain text or token ids."""
 
     place: str
     messages: tuple[Mapping[str, Any], ...] = ()
@@ -62,7 +62,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def first_rows(path: Path) -> list[Row]:
-    """Fewer if they are long, so that a plan stays quick."""
+    """Read the rows that a plan checks: fewer if they are long, so that it stays quick."""
     rows, characters = [], 0
     for row in itertools.islice(read_rows(path), ROWS_CHECKED_IN_PLAN):
         rows.append(row)
@@ -72,7 +72,7 @@ def first_rows(path: Path) -> list[Row]:
 
 
 def sample_rows(path: Path, count: int, seed: int, system: str | None = None) -> Sample:
-    """A uniform sample in file order, from one pass that holds only `count` rows."""
+    """Draw a uniform sample in file order, in one pass that holds only `count` rows."""
     rng = random.Random(seed)
     kept: list[tuple[int, Row]] = []
     for index, row in enumerate(read_rows(path)):
@@ -107,7 +107,10 @@ def _parse(record: Any, place: str, folder: Path) -> Row:
 
 
 def _chat(messages: list[Any], fields: Mapping[str, Any], place: str, folder: Path) -> Row:
-    """Images are named in the parts, or listed in `images` and placed by parts or <image> tags."""
+    """Build a chat's row, pairing each image with its place in the messages.
+
+    Images are named in the parts, or listed in `images` and placed by parts or <image> tags.
+    """
     named = fields.get("images") or fields.get("image") or []
     waiting = [_image_path(image) for image in (named if isinstance(named, list) else [named])]
     chat, images = [], []
@@ -136,7 +139,7 @@ def _is_tool_call(message: object) -> bool:
 
 
 def _parts(message: object, has_tags: bool) -> list[dict[str, Any]]:
-    """Empty if the message is not a valid one."""
+    """Return a message's content as parts, or nothing if the message is not valid."""
     match message:
         case {"role": str(), "content": str(text)}:
             if not has_tags or "<image>" not in text:
@@ -163,6 +166,7 @@ def _part(part: object) -> dict[str, Any] | None:
 
 
 def check_tokenizable(rows: Sequence[Row], model: ModelInfo, trusted: bool = False) -> None:
+    """Refuse rows that the model cannot turn into tokens, judging by its side files alone."""
     if not all(row.input_ids for row in rows):
         require_tokenizer(model)
     if (chat := next((row for row in rows if row.messages), None)) and not _has_chat_template(

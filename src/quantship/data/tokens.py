@@ -1,4 +1,4 @@
-"""Rows as the model will see them when it is served."""
+"""Tokenize rows as the model will see them when it is served."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -21,7 +21,7 @@ _PER_TOKEN = ("mm_token_type_ids", "inputs_embeds")
 
 
 class Encoder:
-    """Loads the tokenizer and the image processor only if a row needs them."""
+    """Turns rows into tokens. It loads the tokenizer and image processor only when needed."""
 
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
         self._checkpoint, self._trusted = checkpoint, trust_remote_code
@@ -55,7 +55,7 @@ class Encoder:
         return load_processor(self._checkpoint.info, self._checkpoint.path, self.tokenizer)
 
     def encode(self, row: Row, max_length: int | None = None, prompt: bool = False) -> TokenRow:
-        """Chats go through the chat template. A long row is cut, never dropped."""
+        """Tokenize a row, with the chat template for a chat. A long row is cut, not dropped."""
         check_tokenizable([row], self._checkpoint.info, self._trusted)
         ids, image_inputs = row.input_ids, None
         try:
@@ -85,7 +85,7 @@ class Encoder:
         return str(self.tokenizer.apply_chat_template(chat, row.tools, **options))
 
     def _content(self, content: Any) -> Any:
-        """Vision templates take a list of parts, and all others take text."""
+        """Give a message's content as a list of parts for a vision template, and else as text."""
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if parts is None or (self._family.towers and not self._family.text_type):
             return parts

@@ -1,6 +1,7 @@
-"""adapter_config.json, read strictly: an option that we do not understand is refused.
+"""A PEFT adapter on disk: finding it in a trainer's output, and reading its config and header.
 
-PEFT's own config class is not used, because importing it loads torch, and it drops unknown keys.
+The config is read strictly: an option that we do not understand is refused. PEFT's own config class
+is not used, because importing it loads torch, and it drops unknown keys.
 """
 
 import math
@@ -46,7 +47,7 @@ class FoundAdapter:
 
 
 def find_adapter(path: Path) -> FoundAdapter:
-    """The folder itself if it is an adapter, or else its newest complete checkpoint."""
+    """Find the adapter: the folder itself if it is one, or else its newest complete checkpoint."""
     if (path / "pissa_init").is_dir() and not (path / "pissa_converted").is_dir():
         cause = "this PiSSA run has no pissa_converted, so its adapter does not fit the plain base"
         raise refusal(cause, path, "Train with `pissa_convert: true`, and let the run finish.")
@@ -105,7 +106,7 @@ def _final_step(folder: Path) -> int | None:
 
 
 def run_folders(adapter: Path) -> Iterator[Path]:
-    """The adapter's folder, then those above it that belong to the same training run."""
+    """Yield the adapter's folder, then those above it that belong to the same training run."""
     yield adapter
     while adapter.name in _INNER or _CHECKPOINT.fullmatch(adapter.name):
         yield (adapter := adapter.parent)
@@ -121,6 +122,8 @@ def adapter_tensors(folder: Path) -> Mapping[str, StoredTensor]:
 
 @dataclass(frozen=True)
 class LoraSettings:
+    """The options of adapter_config.json that affect a merge."""
+
     rank: int
     alpha: float
     rank_pattern: Mapping[str, int]
@@ -147,7 +150,7 @@ class LoraSettings:
         return any(module.endswith(name) for name in self.modules_to_save)
 
     def parameters_of(self, module: str) -> set[str]:
-        """The names of the module's parameters that are targeted directly."""
+        """Return the names of the module's parameters that are targeted directly."""
         names = {target: target.rpartition(".")[2] for target in self.target_parameters}
         return {name for t, name in names.items() if f".{module}.{name}".endswith(f".{t}")}
 
@@ -182,7 +185,7 @@ def read_settings(folder: Path) -> LoraSettings:
 
 
 def _lookup(patterns: Mapping[str, float], target: str, default: float) -> float:
-    """PEFT's rule: the first pattern that matches whole name parts, up to the end."""
+    """Find a value by PEFT's rule: the first pattern that matches whole name parts to the end."""
     matches = (v for pattern, v in patterns.items() if re.match(rf"(.*\.)?({pattern})$", target))
     return next(matches, default)
 

@@ -1,4 +1,4 @@
-"""What an adapter does to a base tensor. These hold where the values are, not the values."""
+"""The edits that an adapter makes to a base tensor. Each holds where its values are stored."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class LowRank:
-    """weight += scale * up @ down, then with DoRA each output row is scaled to its magnitude."""
+    """The update `weight += scale * up @ down`. DoRA then scales each row to its magnitude."""
 
     down: StoredTensor
     up: StoredTensor
@@ -46,7 +46,7 @@ class LowRank:
 
 @dataclass(frozen=True)
 class Offset:
-    """bias += scale * value"""
+    """The update `bias += scale * value`."""
 
     value: StoredTensor
     scale: float

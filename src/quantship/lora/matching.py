@@ -1,4 +1,4 @@
-"""Where each of an adapter's tensors lands in a base, worked out from headers alone."""
+"""Match each of an adapter's tensors to the base tensor that it edits, from headers alone."""
 
 import itertools
 import math
@@ -44,7 +44,10 @@ class MatchedAdapter:
 
 
 def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> MatchedAdapter:
-    """Every tensor lands exactly once and fits, or we refuse. Only `tables` may change length."""
+    """Match every tensor exactly once and check that it fits, or refuse the adapter.
+
+    Only the tensors named in `tables` may change their number of rows.
+    """
     settings, names = read_settings(folder), _BaseTensors(base)
     stored = adapter_tensors(folder)
     edits: dict[str, list[Edit]] = defaultdict(list)
@@ -98,7 +101,7 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
 
 
 def _in_order(edits: Sequence[Edit]) -> list[Edit]:
-    """A trained copy of a tensor supersedes the frozen one that PEFT may save beside it."""
+    """Sort a tensor's edits, dropping PEFT's frozen copy where a trained one supersedes it."""
     trained = any(isinstance(edit, Replacement) and not edit.frozen for edit in edits)
     kept = [e for e in edits if not (trained and isinstance(e, Replacement) and e.frozen)]
     return sorted(kept, key=lambda edit: IN_ORDER.index(type(edit)))
@@ -106,12 +109,20 @@ def _in_order(edits: Sequence[Edit]) -> list[Edit]:
 
 @dataclass(frozen=True)
 class _Target:
+    """A base tensor that a module maps to, with the rows concerned if either side is fused."""
+
     tensor: str
     source_rows: tuple[int, int, int] | None = None
     target_rows: _Rows | None = None
 
 
 class _BaseTensors:
+    """Looks up the name that a module had during training in the base's files.
+
+    Wrappers come and go between libraries and releases, as in `model.language_model.layers` for
+    `model.layers`, and layers get fused or split. Nothing here is guessed from sizes.
+    """
+
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
         self._by_plain: dict[str, list[str]] = defaultdict(list)
@@ -119,14 +130,14 @@ class _BaseTensors:
             self._by_plain[plain_name(name)].append(name)
 
     def find(self, name: str) -> str | None:
-        """None unless exactly one tensor can be meant."""
+        """Return the base's name for a tensor, or None unless exactly one can be meant."""
         if name in self.model.tensors:
             return name
         candidates = self._by_plain.get(plain_name(name), [])
         return candidates[0] if len(candidates) == 1 else None
 
     def targets(self, module: str) -> list[_Target]:
-        """Where a linear's outputs are: in one tensor, in part of a fused one, or in several."""
+        """Locate a linear's outputs: in one tensor, in part of a fused one, or in several."""
         if found := self.find(f"{module}.weight"):
             return [_Target(found)]
         parent, name = module.removesuffix(leaf(module)), leaf(module)
@@ -181,7 +192,7 @@ def _edits(
 
 
 def _bare(key: str) -> str:
-    """The name as the model knew it, which is what the config's patterns are matched against."""
+    """Strip PEFT's prefix, to get the name that the config's patterns are matched against."""
     return key.removeprefix("base_model.model.")
 
 
@@ -229,7 +240,7 @@ def _factor_edits(
 def _wrapped_parameter(
     names: _BaseTensors, settings: LoraSettings, module: str, depth: int
 ) -> str | None:
-    """The parameter whose factors lie under `depth` levels of `base_layer`."""
+    """Name the targeted parameter whose factors lie under `depth` levels of `base_layer`."""
     found = [
         name
         for name in settings.parameters_of(module)
@@ -249,6 +260,11 @@ def _expert_edits(
     down: StoredTensor,
     up: StoredTensor,
 ) -> Iterator[tuple[str, LowRank]]:
+    """Yield the edits for LoRA on stacked MoE experts, made with PEFT's `target_parameters`.
+
+    The parameter is experts x a x b in memory, and which of a and b the factor `down` reads has
+    changed twice. Square experts fit either way, so the PEFT version decides, never the sizes.
+    """
     model_type = text_config(names.model.config).get("model_type")
     if model_type in _TRANSPOSED_ON_LOAD:
         return

@@ -1,4 +1,4 @@
-"""The whole merge, from headers: each adapter's edits, and the checkpoint that they lead to."""
+"""Plan a whole merge from headers: each adapter's edits, and the checkpoint that they lead to."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class Recipe:
 
 
 def make_recipe(base: ModelInfo, adapters: Sequence[tuple[Path, float]]) -> Recipe:
-    """`base` is dense, and already in the type to be written."""
+    """Plan the merge onto `base`, which is dense and already in the type to be written."""
     if not (modules := find_tables(base.tensors)):
         return Recipe(base, [(match_adapter(f, base, ()), weight) for f, weight in adapters], {})
     embedding, head = (f"{module}.weight" for module in modules)
@@ -59,7 +59,7 @@ def make_recipe(base: ModelInfo, adapters: Sequence[tuple[Path, float]]) -> Reci
 
 
 def _shared(adapter: MatchedAdapter, embedding: str, head: str) -> MatchedAdapter:
-    """What training saw in both tied tables, though PEFT saved it for only one."""
+    """Copy to both tied tables the edits that training saw in both, but PEFT saved for one."""
     edits = {name: list(adapter.edits.get(name, ())) for name in (embedding, head)}
     for one, other in ((embedding, head), (head, embedding)):
         if not _of_kind(edits[other], Replacement):
@@ -88,7 +88,7 @@ def _trained(edits: Sequence[Edit]) -> list[Edit]:
 def _stated(
     config: Mapping[str, Any], key: str, value: object, only: object = None
 ) -> dict[str, Any]:
-    """Set in every copy, and in the text config even if it was left to its default there."""
+    """Set a key in every copy of the config, and in the text config even if it was absent."""
     changed = with_setting(config, key, value, only)
     if nested := next((name for name in ("text_config", "llm_config") if changed.get(name)), None):
         return changed | {nested: changed[nested] | {key: value}}

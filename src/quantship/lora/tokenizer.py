@@ -1,4 +1,4 @@
-"""Whose tokenizer the merged model gets.
+"""Choose between the base's tokenizer and an adapter's, for the merged model.
 
 Trainers save the tokenizer again whether or not it changed, in a form that an older transformers
 may not read. So the base's files stay unless the adapter's mean something else.
@@ -26,7 +26,7 @@ def _is_tokenizer_file(name: str) -> bool:
 
 
 def tokenizer_files(adapter: Path) -> Files:
-    """Those nearest to the adapter in its training run."""
+    """Return the tokenizer files nearest to the adapter in its training run."""
     for folder in run_folders(adapter):
         if names := sorted(filter(_is_tokenizer_file, local_folder(folder).names)):
             return {name: folder / name for name in names}
@@ -43,7 +43,7 @@ def check_vocabulary(files: Files, rows: int) -> None:
 
 
 def with_tokenizer(base: Files, adapter: Files) -> dict[str, Path]:
-    """The base's side files, with the adapter's tokenizer in place of its own."""
+    """Return the base's side files, with the adapter's tokenizer in place of its own."""
     whole = not adapter.keys().isdisjoint(_VOCABULARIES)
 
     def is_replaced(name: str) -> bool:
@@ -55,7 +55,7 @@ def with_tokenizer(base: Files, adapter: Files) -> dict[str, Path]:
 
 
 def changed_tokenizer(base: Files, adapters: Sequence[Files]) -> tuple[Files, list[str]]:
-    """The one tokenizer that differs from the base's, and how. Empty if none does."""
+    """Return the one tokenizer that differs from the base's and how, or nothing if none does."""
     changed = [(files, how) for files in adapters if files and (how := _differences(base, files))]
     for files, _ in changed[1:]:
         if how := _differences(changed[0][0], files):
@@ -129,6 +129,6 @@ def _template(files: Files) -> object:
 
 
 def template_to_restore(base: Files, merged: Files) -> str | None:
-    """The base's template, if it was inside a tokenizer config that has been replaced."""
+    """Return the base's chat template, if it was inside a tokenizer config that was replaced."""
     template = _template(base)
     return template if isinstance(template, str) and _template(merged) is None else None

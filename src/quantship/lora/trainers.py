@@ -1,4 +1,4 @@
-"""What a trainer recorded about the base that it trained on."""
+"""What a trainer recorded beside an adapter: its base model, QLoRA settings and data files."""
 
 import os
 import re
@@ -54,6 +54,8 @@ class QLoraConfig:
 
 @dataclass(frozen=True)
 class TrainerRecord:
+    """The training arguments, as ms-swift, LLaMA-Factory or an old PEFT README saved them."""
+
     file: Path | None
     arguments: Mapping[str, Any]
 
@@ -64,6 +66,7 @@ class TrainerRecord:
         )
 
     def qlora(self) -> QLoraConfig | None:
+        """Return how training rounded the base, or None if it used the base as stored."""
         method = str(self._first("quant_method", "quantization_method") or "bnb").lower()
         bits = str(self._first("quant_bits", "quantization_bit") or "0")
         if self.arguments.get("load_in_4bit") or self.arguments.get("load_in_8bit"):
@@ -132,7 +135,10 @@ def _read_yaml(file: Path) -> Mapping[str, Any]:
 
 
 def find_base(adapter: Path, spec_folder: Path) -> str:
-    """An absolute folder or a hub name. The recorded path is often one on another machine."""
+    """Find the adapter's base, as an absolute folder or a hub name.
+
+    The recorded path is often one on another machine, so nearby folders are tried too.
+    """
     names, nearby = _recorded_names(adapter), list(_nearby(adapter, spec_folder))
     as_written = [folder / name for name in names for folder in nearby]
     if found := next(filter(_is_model, as_written), None):
@@ -150,7 +156,10 @@ def find_base(adapter: Path, spec_folder: Path) -> str:
 
 
 def base_warnings(adapter: Path, model: ModelInfo) -> Sequence[str]:
-    """Refuses a mix of AWQ and its original, where shapes match and the result is wrong."""
+    """Warn if the adapter may have been trained on another base than `model`.
+
+    A mix of AWQ and its original is refused, since the shapes match and the result is wrong.
+    """
     names = _recorded_names(adapter)
     if not names:
         return []
@@ -217,7 +226,10 @@ class TrainingData:
 
 
 def find_data(adapter: Path, start: Path) -> TrainingData:
-    """Recorded paths are tried from `start`, and from the run's folder and those above it."""
+    """Find the training rows, the held-out rows and the system prompt that the trainer used.
+
+    Recorded paths are tried from the run's folder, those above it, and `start`.
+    """
     record, run = read_record(adapter), list(run_folders(adapter))
     folders = [*run, *run[-1].parents[:2], start]
 

@@ -33,7 +33,7 @@ _DEFAULTS: dict[str, dict[str, int]] = {
 
 
 def describe_from_config(model: ModelInfo) -> ModelInfo:
-    """For a known family. Its language model only, with every linear packed as declared."""
+    """Describe a known family's language model, with every linear packed as the config declares."""
     model_type = model.config["model_type"]
     config = _DEFAULTS.get(model_type, {}) | {
         key: value for key, value in text_config(model.config).items() if value is not None
@@ -61,7 +61,7 @@ def describe_from_config(model: ModelInfo) -> ModelInfo:
 
 
 def as_llama(model: ModelInfo) -> ModelInfo:
-    """For an unknown family: a Llama of its config's sizes."""
+    """Describe a model of an unknown family as a Llama of its config's sizes."""
     config = {**text_config(model.config), **model.config, "model_type": "llama"}
     config |= {"num_experts": 0, "num_local_experts": 0}
     return describe_from_config(replace(model, config=config, tensors={}, packed={}))
@@ -88,7 +88,7 @@ def _shapes(
 def _declared_storage(
     declared: Mapping[str, Any],
 ) -> tuple[str, Scheme, str, tuple[str, ...]] | None:
-    """The format, scheme and variant, and any parts beyond the format's usual ones."""
+    """Return the declared format, scheme and variant, and any parts beyond the usual ones."""
     method = str(declared.get("quant_method") or "").lower()
     method = method or ("gptq" if "desc_act" in declared else "awq" if declared else "")
     bits = declared.get("bits") or declared.get("w_bit") or 4

@@ -40,7 +40,7 @@ _SAMPLES = (
 
 
 def planned_side_files(model: ModelInfo) -> dict[str, Path]:
-    """Without the remote code. Files that are still to be made point at the old vocabulary."""
+    """List the side files without remote code. Those yet to be made name the old vocabulary."""
     name = _VOCABULARIES[model.config["model_type"]]
     files = {n: path for n, path in model.side_files.items() if not n.endswith(".py")}
     if name in files and "tokenizer.json" not in files:
@@ -53,7 +53,7 @@ def planned_side_files(model: ModelInfo) -> dict[str, Path]:
 
 
 def write_side_files(model: ModelInfo, folder: Path) -> dict[str, Path]:
-    """The planned files, with the new ones written into `folder`."""
+    """Write the new tokenizer files into `folder`, and return all the planned files."""
     files, model_type = planned_side_files(model), model.config["model_type"]
     if "tokenizer.json" not in files:
         return files

@@ -61,7 +61,7 @@ class Rewritten:
         return self.sources.get(module) or Rows(module)
 
     def loader(self, load: Callable[[str], torch.Tensor]) -> Callable[[str], torch.Tensor]:
-        """From a function that reads the stored tensors, to one that reads the new ones."""
+        """Turn a function that reads the stored tensors into one that reads the new ones."""
 
         def load_new(name: str) -> torch.Tensor:
             module, _, part = name.rpartition(".")
@@ -76,7 +76,7 @@ class Rewritten:
 
 
 def rewrite(model: ModelInfo) -> Rewritten:
-    """Any other model is left as it is."""
+    """Describe Baichuan as Llama, and Qwen as Qwen2. Any other model is left as it is."""
     config = model.config
     if config.get("model_type") == "baichuan":
         is_first = "BaiChuanForCausalLM" in (config.get("architectures") or ())

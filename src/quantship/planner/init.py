@@ -1,4 +1,4 @@
-"""`init`: a spec from what a trainer left behind."""
+"""The `init` command: write a first spec from what a trainer left behind."""
 
 import json
 import os
@@ -96,7 +96,7 @@ def _yaml_path(file: Path, spec: Path) -> str:
 
 
 def _write_best(path: Path, texts: Sequence[str], store: Path) -> Sequence[Problem]:
-    """The first that plans, or else the first."""
+    """Write the first text that plans. If none does, write the first and return its problems."""
     complaints = []
     for text in texts:
         write_bytes(path, text.encode())

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class InputModel:
+    """The model that a spec starts from."""
+
     name: str  # the folder, or repo@commit
     path: Path
     info: ModelInfo
@@ -33,7 +35,7 @@ class InputModel:
     downloaded: bool = True
 
     def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
-        """None if that of any file is."""
+        """Return a digest of the model's contents, or None if that of any file is unknown."""
         if self.hub:
             return digest_of(self.name)
         digests = {name: digest_file(path) for name, path in self.files.items()}
@@ -84,6 +86,7 @@ def _fetch(remote: RemoteInput, mirrors: Path) -> Path:
 
 
 def find_input_model(spec: Spec) -> InputModel:
+    """Describe the spec's `model`, or else the base that its adapter names."""
     name, place = (spec.model, spec.place("model")) if spec.model else _named_by_a_step(spec)
     try:
         return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)

@@ -1,4 +1,4 @@
-"""What a checkpoint is, and whether it will serve. No weight is read or fetched."""
+"""The `inspect` command: what a checkpoint is and whether it will serve, from headers alone."""
 
 import re
 from collections import Counter
@@ -28,6 +28,8 @@ from quantship.system.files import read_json
 
 @dataclass(frozen=True)
 class WhatIf:
+    """A quantization to judge the model under, from `--format`, `--bits` and `--group-size`."""
+
     format: str
     bits: int
     group_size: int

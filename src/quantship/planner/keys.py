@@ -1,4 +1,4 @@
-"""What a step's key is made of, and how to say what changed."""
+"""The ingredients of a step's cache key, and the explanation of a cache miss."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +17,10 @@ def key_ingredients(
     inputs: Mapping[str, str | None],
     ancestors: Sequence[str],
 ) -> Ingredients:
-    """Contents, never paths or ids. Defaults are left out, so a new option spoils no key."""
+    """Collect what a step's key is a hash of: contents, never paths or ids.
+
+    Options at their defaults are left out, so that a new option invalidates no key.
+    """
     options = checked.options
     chosen = options.model_dump(exclude=set(options.unkeyed), exclude_defaults=True)
     return {
@@ -35,6 +38,7 @@ def checkpoint_digest(files: Listing) -> str:
 
 
 def changes(before: Ingredients, now: Ingredients) -> Iterator[str]:
+    """Yield a phrase for each way in which two keys' ingredients differ."""
     if before.get("code") != now["code"]:
         yield "the step's code changed"
     for name, old, new in _differences(before.get("options", {}), now["options"]):

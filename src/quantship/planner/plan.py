@@ -1,4 +1,7 @@
-"""Carry a description of the model through every step's `check`."""
+"""Make a plan, by carrying a description of the model through every step's `check`.
+
+Each checkpoint that the spec yields is then judged by the target's serving rules.
+"""
 
 import importlib.util
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -24,6 +27,8 @@ _FOR_SERVING = ("quantize", "align", "check-shards", "smoke", "publish")
 
 @dataclass(frozen=True)
 class PlannedStep:
+    """A step that passed its `check`, with its place in the graph."""
+
     spec: StepSpec
     checked: CheckResult
     ancestors: tuple[str, ...]  # all that must pass first, in running order
@@ -45,6 +50,8 @@ class PlannedStep:
 
 @dataclass(frozen=True)
 class Plan:
+    """A checked spec, with everything that a run needs."""
+
     spec: Spec
     model: InputModel
     steps: Mapping[str, PlannedStep]  # in running order
@@ -72,7 +79,10 @@ def make_plan(
     git: GitSource | None = None,
     direct: bool = False,
 ) -> Plan:
-    """`root` is the store's. A `direct` run stays on this machine, whatever its `runner`."""
+    """Load a spec, fetch its remote inputs and check every step, or refuse with all the problems.
+
+    `root` is the store's folder. A `direct` run stays on this machine, whatever its `runner`.
+    """
     (store := Store(root)).check()
     spec = load_spec(path, overrides)
     spec = replace(spec, runner=None) if direct else spec
@@ -91,6 +101,7 @@ def make_plan(
 def _check_steps(
     spec: Spec, model: InputModel, force: Collection[str]
 ) -> tuple[dict[str, PlannedStep], list[str]]:
+    """Run each step's `check` in order. Return the planned steps and the serving warnings."""
     models: dict[str, ModelInfo] = {MODEL: model.info}
     producers: dict[str, tuple[str, ...]] = {MODEL: ()}
     before = ancestors_by_step(spec.steps)
@@ -122,7 +133,10 @@ def _check_steps(
 def _check_outputs(
     spec: Spec, models: Mapping[str, ModelInfo], producers: Mapping[str, Sequence[str]]
 ) -> tuple[list[Problem], list[str]]:
-    """Problems and warnings. A spec that only converts, and names no target, gets only warnings."""
+    """Judge the spec's checkpoints by the serving rules, and return problems and warnings.
+
+    A spec that only converts, and names no target, gets only warnings.
+    """
     by_id = {step.id: step for step in spec.steps}
     problems: list[Problem] = []
     warnings: list[str] = []
@@ -147,7 +161,10 @@ def _check_outputs(
 
 
 def _outputs(spec: Spec, producers: Mapping[str, Sequence[str]]) -> dict[str, list[StepSpec]]:
-    """By the step that made each checkpoint: those that serve it, or that leave it as a result."""
+    """Find the checkpoints that are served or left as results.
+
+    Each is keyed by the step that wrote it, and lists the steps that use it or led to it.
+    """
     taken = {step.node.source for step in spec.steps}
     outputs: dict[str, list[StepSpec]] = {}
     for step in spec.steps:
@@ -161,6 +178,7 @@ def _outputs(spec: Spec, producers: Mapping[str, Sequence[str]]) -> dict[str, li
 def _serving_problems(
     spec: Spec, checker: ShardChecker, step: StepSpec, producer: str
 ) -> Iterator[Problem]:
+    """Yield a checkpoint's serving problems, with where to add `align` if that repairs them."""
     sizes = spec.target.tensor_parallel
     problems = problems_at(checker, sizes)
     if problems and (ways := repairs(checker, sizes)):
@@ -176,6 +194,7 @@ def _serving_problems(
 
 
 def _placement_problems(plan: Plan) -> Iterator[Problem]:
+    """Yield the problems of running on Ray, or from a Git checkout."""
     if plan.spec.runner and not importlib.util.find_spec("prefect_ray"):
         yield Problem(
             "`runner` needs prefect-ray", str(plan.spec.path), "Install `quantship[ray]`."

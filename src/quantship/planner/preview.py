@@ -1,4 +1,4 @@
-"""What a run would reuse, what it would redo and why, and what that needs."""
+"""Preview a plan: what a run would reuse or redo and why, and the memory and disk it needs."""
 
 import shutil
 from collections import defaultdict
@@ -50,7 +50,10 @@ class Preview:
 
 
 def preview(plan: Plan) -> Preview:
-    """Hashes no large file, and writes nothing. Refuses a run that will not fit on disk."""
+    """Preview a run, and refuse one that will not fit on disk.
+
+    This hashes no large file, and writes nothing.
+    """
     digests = {MODEL: plan.model.digest(plan.store.digests.known)}
     keys: dict[str, str | None] = {}
     steps = {}
@@ -84,7 +87,7 @@ def preview(plan: Plan) -> Preview:
 def look_up(
     store: Store, step: PlannedStep, key: str, checkpoint: str, progress: Progress | None
 ) -> Entry | Outcome | str | None:
-    """A result that can be reused, or the name of its damaged file."""
+    """Return a reusable result, or the name of its damaged file, or None if there is none."""
     kind, options = step.spec.step, step.checked.options
     if kind.recall:
         return kind.recall(options, key, checkpoint, store.digests, progress)
@@ -97,7 +100,7 @@ def look_up(
 def _cache_status(
     plan: Plan, step: PlannedStep, checkpoint: str | None, keys: Mapping[str, str | None]
 ) -> tuple[str | None, str | None, str]:
-    """The step's key and its output's digest, where known, and why it has to run, if it does."""
+    """Return the step's key and its output's digest, where known, and why it must run, if so."""
     store, kind = plan.store, step.spec.step
     last = store.last_ingredients(plan.spec.name, step.id)
     inputs = {name: store.digests.known(path) for name, path in step.checked.inputs.items()}
@@ -128,6 +131,7 @@ def _cache_status(
 
 
 def _disk_problems(writes: Sequence[tuple[Path, int]]) -> Iterator[Problem]:
+    """Yield a problem for each disk that lacks room for the bytes to be written to it."""
     by_disk: dict[int, list[tuple[Path, int]]] = defaultdict(list)
     for folder, size in writes:
         if size:

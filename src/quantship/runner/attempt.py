@@ -1,4 +1,7 @@
-"""One attempt at one step, with its back-off. It can be made on any machine that sees the store."""
+"""One attempt at one step: back off, compute its key, then reuse its stored result or run it.
+
+An attempt can be made on any machine that sees the store.
+"""
 
 import os
 import shutil
@@ -56,6 +59,7 @@ def stopped() -> StoppedError:
 
 
 def failure(error: QuantshipError) -> StepResult:
+    """Build the result of a step that raised `error`."""
     return StepResult(
         status="failed",
         summary=error.problems[0].message,
@@ -74,7 +78,10 @@ def attempt(
     listener: Listener,
     is_stopped: Callable[[], bool],
 ) -> PassedStep:
-    """`before` is the result so far. After a TransientError, the caller may try again."""
+    """Make one attempt at a step, and report its events to `listener`.
+
+    `before` is the step's result so far. After a TransientError, the caller may try again.
+    """
     step, log = plan.steps[id], folder.log(id)
 
     def progress(activity: str, done: int = 0, total: int = 0, /) -> None:
@@ -141,6 +148,7 @@ def _reuse_or_run(
     run: RunFolder,
     progress: Progress,
 ) -> PassedStep:
+    """Compute the step's key and, under that key's lock, reuse its entry or make one."""
     store, kind, source = plan.store, step.spec.step, step.spec.node.source
     read: dict[Path, str] = {}
 
@@ -197,6 +205,7 @@ def _reuse_or_run(
 def _cached(
     plan: Plan, step: PlannedStep, key: str, ingredients: Ingredients, progress: Progress
 ) -> Entry | str | None:
+    """Return a reusable entry, or the name of its damaged file, or None if there is none."""
     found = look_up(plan.store, step, key, ingredients["checkpoint"], progress)
     return _entry(key, ingredients, found) if isinstance(found, Outcome) else found
 
@@ -246,6 +255,7 @@ def _entry(key: str, ingredients: Ingredients, outcome: Outcome) -> Entry:
 
 
 def _ancestor(earlier: PlannedStep, passed: PassedStep, step: PlannedStep) -> Ancestor:
+    """Describe an earlier step to a later one, with the record that a manifest keeps."""
     entry, options = passed.entry, earlier.checked.options
     record: dict[str, Any] = {
         "uses": earlier.spec.step.name,

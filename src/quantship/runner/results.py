@@ -1,4 +1,4 @@
-"""What happens during a run, and what is left of it."""
+"""The results of steps and runs, and the events that a run reports on the way."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field

@@ -1,4 +1,4 @@
-"""A run in progress: its steps' results, and the report that it always leaves."""
+"""A run in progress: its steps' results, its report, and its relay to other machines."""
 
 import socket
 import threading
@@ -35,6 +35,8 @@ RELAY_SECONDS = 0.5
 
 
 class Run:
+    """The state of one run, on the machine that started it."""
+
     def __init__(self, plan: Plan, listener: Listener) -> None:
         self.plan, self.listener = plan, listener
         self.stop = threading.Event()  # set from any thread, it ends the steps under way
@@ -77,7 +79,7 @@ class Run:
         return ended
 
     def fail(self, id: str, error: QuantshipError) -> None:
-        """For a step that could not say so itself."""
+        """Record the failure of a step that could not report it itself."""
         kept = {
             name: getattr(self.results[id], name) for name in ("attempts", "started", "seconds")
         }
@@ -99,7 +101,7 @@ class Run:
 
 
 def drive_directly(run: Run) -> None:
-    """Each step in order, with the retries that Prefect would give it."""
+    """Run each step in order, with the retries that Prefect would give it."""
     passed: dict[str, PassedStep] = {}
     for id, step in run.plan.steps.items():
         if passed.keys() >= set(step.ancestors):
@@ -111,7 +113,10 @@ def drive_directly(run: Run) -> None:
 
 
 class Relay:
-    """Unlike a Run, it can be pickled."""
+    """A picklable stand-in for a Run, for steps that run on other machines.
+
+    Their events travel back as files in the shared store.
+    """
 
     def __init__(self, run: Run) -> None:
         self.plan, self._folder = run.plan, run.folder
@@ -119,7 +124,7 @@ class Relay:
         self._events.mkdir()
 
     def attempt(self, id: str, passed: Mapping[str, PassedStep], watcher: Listener) -> PassedStep:
-        """On the other machine."""
+        """Attempt a step on the remote machine, writing its events to the store."""
         if not self._events.is_dir():
             cause = f"{socket.gethostname()} does not see this store"
             raise refusal(cause, self.plan.store.root, "Mount it at the same path on every node.")
@@ -138,7 +143,7 @@ class Relay:
         return attempt(self.plan, self._folder, id, passed, before, send, self._stop.exists)
 
     def collect(self, run: Run) -> None:
-        """On the run's own machine."""
+        """Pass new events to the run, on the machine that started it."""
         for id, known in run.results.items():
             if (result := self._result(id)) and result != known:
                 run.on_event((Started if result.status == "running" else Finished)(id, result))

@@ -1,4 +1,4 @@
-"""Serving a checkpoint with real vLLM, and questioning it."""
+"""All that we know of vLLM: its loading rules, exact repairs, and how to start and query it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""A verdict for each tensor-parallel size, with what will work where it is no."""
+"""A verdict for each tensor-parallel size, with a remedy for every problem."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -54,7 +54,7 @@ def verdict(checker: ShardChecker, ranks: int) -> Verdict:
 
 
 def problems_at(checker: ShardChecker, sizes: Sequence[int]) -> list[Problem]:
-    """A fault that is the same at several sizes is given once."""
+    """List the problems at all the sizes, with remedies. One that several share is listed once."""
     sizes_of: dict[tuple[str, str], list[int]] = {}
     first: dict[tuple[str, str], Problem] = {}
     for ranks in (size for size in sizes if checker.problems(size)):
@@ -65,11 +65,13 @@ def problems_at(checker: ShardChecker, sizes: Sequence[int]) -> list[Problem]:
 
 
 def describe_with_cost(repair: Repair) -> str:
+    """Describe a repair, with the bytes that it adds."""
     sign = "-" if repair.added_bytes < 0 else "+"
     return f"{repair} ({sign}{size_text(abs(repair.added_bytes))})"
 
 
 def _without_repair(checker: ShardChecker, problem: Problem, ranks: int) -> str:
+    """Return the remedy for a problem that `align` cannot repair."""
     if problem.code in _REMEDIES:
         return _REMEDIES[problem.code]
     if problem.code == "architecture":

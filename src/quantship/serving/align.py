@@ -19,7 +19,7 @@ from quantship.serving.tensor_parallel import INPUTS, Layer, layers
 def aligned_tensors(
     source: Checkpoint, rewritten: Rewritten, aligned: ModelInfo
 ) -> Callable[[str], torch.Tensor]:
-    """A function that gives each of `aligned`'s tensors."""
+    """Return a function that computes each of `aligned`'s tensors from the source's."""
     before = {layer.module: layer for layer in layers(rewritten.model, family_of(rewritten.model))}
     read = rewritten.loader(source.read)
 
@@ -59,7 +59,7 @@ def _require_as_declared(weight: PackedWeight, place: str) -> None:
 
 
 def _regrouped(weight: PackedWeight, scheme: Scheme) -> PackedWeight:
-    """With smaller groups, or more bits, and the same values."""
+    """Express the same values with smaller groups, or more bits."""
     starts = torch.arange(scheme.groups(weight.codes.shape[1])) * max(scheme.group_size, 0)
     old = weight.group_of_each_column()[starts]
     shift = (1 << (scheme.bits - 1)) - (1 << (weight.scheme.bits - 1))
@@ -69,7 +69,7 @@ def _regrouped(weight: PackedWeight, scheme: Scheme) -> PackedWeight:
 
 
 def _padded(weight: PackedWeight, layer: Layer, shape: tuple[int, ...]) -> PackedWeight:
-    """A code that equals its zero point is a weight of exactly 0."""
+    """Pad a packed weight with zeros: a code that equals its zero point is exactly 0."""
     if shape == layer.shape:
         return weight
     scheme = weight.scheme
@@ -86,7 +86,7 @@ def _padded(weight: PackedWeight, layer: Layer, shape: tuple[int, ...]) -> Packe
 def _grown(
     tensor: torch.Tensor, layer: Layer, shape: tuple[int, ...], fill: int = 0
 ) -> torch.Tensor:
-    """Gate and up are each padded at their own end, where they are fused."""
+    """Pad a tensor along the layer's axis. Fused gate and up are each padded at their own end."""
     if tensor.shape == shape:
         return tensor
     axis, count = layer.axis, len(layer.shares)
@@ -97,14 +97,17 @@ def _grown(
 
 
 def _packed(weight: PackedWeight, packing: Packing) -> Parts:
-    """With the scales unrounded, since the writer gives them the type that they had."""
+    """Pack a weight, leaving its scales unrounded, since the writer restores their type."""
     format = WRITABLE[packing.format]
     scales = weight.scales.T if format.output_axis else weight.scales
     return {name: scales if t.is_floating_point() else t for name, t in format.pack(weight).items()}
 
 
 def differences(source: Checkpoint, written: Checkpoint, progress: Progress) -> Iterator[Problem]:
-    """Every weight, read back and dequantized, must be the original's, and every new one zero."""
+    """Yield a problem for each written weight that is not the original's, padded with zeros.
+
+    Weights are read back and dequantized for the comparison.
+    """
     expected, found = rewritten_weights(source.dense()), written.dense()
     family = family_of(written.info)
     by_module: Mapping[str, Layer] = {layer.module: layer for layer in layers(found.info, family)}

@@ -1,4 +1,4 @@
-"""Whether vLLM reads the format, and whether the config tells it the truth about the tensors."""
+"""Rules for a checkpoint's format, config and side files, the same at any tensor-parallel size."""
 
 import re
 from collections import defaultdict
@@ -21,6 +21,7 @@ _LAST_WORD = "Goodbye"
 
 
 def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
+    """Yield the reasons that vLLM cannot read the format, or its `quantization_config`."""
     declared, vllm = model.declared, f"vLLM {rules.version}"
     for warning in model.warnings:
         yield Problem(warning, "config.json", code="config")
@@ -50,7 +51,7 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
 
 
 def reorders_columns(model: ModelInfo) -> bool:
-    """Whether groups are not runs of columns, as the config or the tensors' names say."""
+    """Whether the config or the tensors' names say that groups are not runs of columns."""
     flagged = model.declared.get("desc_act") and not model.declared.get("static_groups")
     return any(
         (flagged or "weight_g_idx" in packing.parts) and packing.scheme.group_size != PER_CHANNEL
@@ -59,6 +60,7 @@ def reorders_columns(model: ModelInfo) -> bool:
 
 
 def unsupported_reason(packing: Packing, rules: Rules) -> str | None:
+    """Say why vLLM cannot serve this packing, or return None if it can."""
     scheme, allowed = packing.scheme, rules.formats.get(packing.format)
     if not allowed:
         return f"does not serve {packing.format} without a plugin, and never across GPUs"
@@ -76,7 +78,7 @@ def unsupported_reason(packing: Packing, rules: Rules) -> str | None:
 
 
 def selection_problems(model: ModelInfo, family: Family, rules: Rules) -> Iterator[Problem]:
-    """vLLM must expect packed tensors exactly where the files have them."""
+    """Yield a problem wherever vLLM would expect a packed layer to be dense, or the reverse."""
     if not model.packed:
         return
     fused: dict[str, list[str]] = defaultdict(list)  # by vLLM's name for the module
@@ -104,7 +106,7 @@ def selection_problems(model: ModelInfo, family: Family, rules: Rules) -> Iterat
 
 
 def _beside_the_layers(model: ModelInfo, family: Family) -> Iterator[str]:
-    """Other linears that vLLM would also take for quantized."""
+    """Yield the routers and tower linears, which vLLM would also take for quantized."""
     if model.config["model_type"] != "mixtral":
         yield from routers(model, family)
     for name, tensor in model.tensors.items():
@@ -119,7 +121,7 @@ def _beside_the_layers(model: ModelInfo, family: Family) -> Iterator[str]:
 def _expects_packed(
     format: str, declared: Mapping[str, Any], fused: str, members: Sequence[str], rules: Rules
 ) -> set[bool]:
-    """vLLM's answer for each member. Empty where it goes by the tensors themselves."""
+    """Return whether vLLM expects each member packed, or nothing where it goes by the tensors."""
     is_experts = fused.endswith(".experts")
     if format in rules.formats and not rules.formats[format].can_skip:
         return {True}
@@ -149,7 +151,7 @@ def _expects_packed(
 
 
 def _is_listed(module: str, entries: Sequence[str]) -> bool:
-    """vLLM maps whole names as it maps those of tensors, so a wrapper's prefix does not count."""
+    """Whether an entry matches the module. Like vLLM, this ignores a wrapper's prefix."""
     return any(
         _matches(entry, module)
         if entry.startswith("re:")
@@ -166,6 +168,7 @@ def _matches(pattern: str, module: str) -> bool:
 
 
 def side_file_warnings(model: ModelInfo, rules: Rules) -> Iterator[str]:
+    """Yield warnings about config and tokenizer files that load and then misbehave."""
     config, tokenizer = text_config(model.config), _settings(model, "tokenizer_config.json")
     dtype = config.get("dtype") or config.get("torch_dtype")
     if dtype == "float32":
@@ -196,6 +199,7 @@ def _settings(model: ModelInfo, name: str) -> dict[str, Any]:
 
 
 def _end_that_does_not_stop(model: ModelInfo, tokenizer: Mapping[str, Any]) -> str | None:
+    """Return the token that ends a turn in the chat template, if it is no stop token."""
     eos = tokenizer.get("eos_token")
     eos = eos.get("content") if isinstance(eos, dict) else eos
     ending = _after_a_reply(model, tokenizer, eos or "").strip()

@@ -1,4 +1,4 @@
-"""Which tensor-parallel size this machine can serve."""
+"""What this machine can serve: the tensor-parallel size, and the limits of the CPU plugin."""
 
 from collections.abc import Sequence
 
@@ -11,25 +11,26 @@ CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
 
 
 def unsupported_on_cpu(model: ModelInfo) -> str | None:
+    """Name a feature of the model that the CPU kernels lack, if there is one."""
     if expert_count(model):
         return "mixture of experts"
     return "M-RoPE" if "mrope_section" in str(model.config) else None
 
 
 def cpu_memory(model: ModelInfo, ranks: int) -> int:
-    """The CPU kernels hold float32 weights beside the packed ones."""
+    """Estimate a CPU server's memory. Its kernels hold float32 weights beside the packed ones."""
     return as_dense(model, "float32").size + model.size + (ranks + 1) * CPU_BYTES_PER_RANK
 
 
 def cpu_cache_bytes(model: ModelInfo, length: int) -> int:
-    """Room for keys and values in float32, twice over, which covers vLLM's rounding to blocks."""
+    """Size a float32 KV cache for one sequence, doubled to cover vLLM's rounding to blocks."""
     family = family_of(model)
     width = linear_shape(model, f"{family.blocks}.0.{family.sublayers[0].output_path}")[1]
     return 2 * 2 * 4 * block_count(model) * width * (length + 256)
 
 
 def size_to_serve(checker: ShardChecker, targets: Sequence[int], gpus: int) -> int:
-    """The largest target that the machine allows, or else the largest smaller size that works."""
+    """Choose the largest target size that fits here, or else the largest smaller one that works."""
 
     def allowed(ranks: int) -> bool:
         if gpus:

@@ -41,6 +41,8 @@ LONG_REPLY_TOKENS = 64
 
 @dataclass(frozen=True)
 class Question:
+    """A user's or a built-in prompt, with the words expected in its reply."""
+
     text: str
     expect: str | None = None
     image: Path | None = None
@@ -53,6 +55,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Probe:
+    """A question that has been tokenized and given a token budget."""
+
     name: str
     question: Question
     row: TokenRow  # by our own reading of the tokenizer, template and processor
@@ -79,7 +83,7 @@ class Reply:
 def make_probes(
     encoder: Encoder, questions: Sequence[Question], max_tokens: int, context: int
 ) -> list[Probe]:
-    """The user's questions, between a short and a long one that fit the model's context."""
+    """Build the user's probes, between a short and a long built-in one that fit the context."""
 
     def probe(name: str, question: Question, max_tokens: int) -> Probe:
         images = (question.image,) if question.image else ()
@@ -109,6 +113,7 @@ def make_probes(
 
 
 def ask(server: Server, probe: Probe, chat: bool) -> Reply:
+    """Send a probe with greedy decoding, and return the reply with its log-probabilities."""
     body = {
         "max_tokens": probe.max_tokens,
         "temperature": 0,
@@ -156,7 +161,7 @@ def _prompt_scores(probe: Probe, entries: Sequence[Any]) -> list[float]:
 
 
 def end_of_turn(encoder: Encoder) -> int | None:
-    """The special token that the template puts after an assistant's words."""
+    """Return the special token that the chat template puts after an assistant's words."""
     chat = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Goodbye"})
     ending, tokenizer = encoder.render(Row("", chat)).rpartition("Goodbye")[2], encoder.tokenizer
     ids = tokenizer.encode(ending, add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""Exact repairs and their cost, worked out from shapes alone."""
+"""Exact repairs, their cost and the layout that they lead to, worked out from shapes alone."""
 
 import copy
 import math
@@ -25,6 +25,8 @@ _STRICTEST = "compressed-tensors"  # what serves in this format serves in any
 
 @dataclass(frozen=True)
 class Repair:
+    """A change of layout that leaves what the model computes as it is."""
+
     changes: tuple[str, ...] = ()
     added_bytes: int = 0
     widths: Mapping[str, int] = field(default_factory=dict)  # by the layers' kind
@@ -42,8 +44,10 @@ def repairs(
     strategy: Strategy = "auto",
     group_size: int | None = None,
 ) -> list[Repair]:
-    """Every way to serve at all the sizes, cheapest first. For a dense model, with a `group_size`,
-    to serve once it is quantized with it; 0 there stands for whichever size costs least.
+    """List every repair that makes the model serve at all the sizes, cheapest first.
+
+    For a dense model with a `group_size`, it must serve once it is quantized with that size. A
+    `group_size` of 0 stands for whichever size costs least.
     """
     model = checker.model
     codes = {problem.code for ranks in sizes for problem in checker.problems(ranks)}
@@ -64,6 +68,7 @@ def repairs(
 
 
 def aligned_layout(checker: ShardChecker, repair: Repair) -> ModelInfo:
+    """Describe the checkpoint that a repair will write."""
     model = checker.model
     if not repair.changes:
         declared = {"quantization_config": model.declared} if model.packed else {}
@@ -181,7 +186,7 @@ def _packed_as(
 def _widths(
     checker: ShardChecker, every: Sequence[Layer], sizes: Sequence[int], strategy: Strategy
 ) -> dict[str, int] | None:
-    """The narrowest MLP and experts with which all the layers serve, if there are any."""
+    """Find the narrowest MLP and experts with which all the layers serve, or None."""
     widths = {}
     for kind in dict.fromkeys(layer.kind for layer in every):
         own = [layer for layer in every if layer.kind == kind]

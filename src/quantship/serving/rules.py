@@ -1,4 +1,4 @@
-"""The one rule set, which `inspect`, `plan`, `align` and `check-shards` all ask."""
+"""The entry to vLLM's loading rules, which `inspect`, `plan`, `align` and `check-shards` ask."""
 
 import re
 from collections import Counter
@@ -20,7 +20,10 @@ from quantship.serving.versions import REMOVED, Rules
 
 
 class ShardChecker:
-    """Raises RefusedError for a model that it cannot make sense of."""
+    """Judges one model by one vLLM release's rules.
+
+    The constructor raises RefusedError for a model that it cannot make sense of.
+    """
 
     def __init__(self, given: ModelInfo, rules: Rules) -> None:
         self.given, self.rules = given, rules
@@ -59,7 +62,7 @@ class ShardChecker:
         return found
 
     def problems(self, ranks: int) -> list[Problem]:
-        """Each fault once, at the first layer that has it. The remedies are in advice.py."""
+        """List each fault once, at the first layer that has it. advice.py adds the remedies."""
         found = [*self._at_any_size, *self.model_problems(ranks)]
         if not any(problem.code in ("heads", "kv-heads") for problem in found):
             found += layer_problems(self.layers, [ranks], self.rules)
@@ -69,7 +72,7 @@ class ShardChecker:
         return [replace(p, place=self._stored_names.get(p.place, p.place)) for p in first.values()]
 
     def model_problems(self, ranks: int) -> Iterator[Problem]:
-        """Those that no change to the tensors can repair."""
+        """Yield the problems that no change to the tensors can repair."""
         yield from tensor_parallel.model_problems(self.model, ranks)
         if self.model_type not in self.rules.replicates_towers:
             yield from tensor_parallel.tower_problems(self.given.config, ranks)
@@ -81,7 +84,7 @@ class ShardChecker:
         return [f"{layer.module}: {reason}" for reason, layer in reasons.items() if reason][::-1]
 
     def flags(self, ranks: int) -> list[str]:
-        """What `vllm serve` needs to be told, at a size with no problems."""
+        """List the flags that `vllm serve` needs, at a size with no problems."""
         flags = []
         if any(tensor_parallel.tower_problems(self.given.config, ranks)):
             flags += ["--mm-encoder-tp-mode", "data"]
@@ -97,7 +100,7 @@ class ShardChecker:
         return flags
 
     def weight_bytes(self, ranks: int) -> int:
-        """On each GPU. Norms and routers are whole on all of them, and the rest is divided."""
+        """Compute the bytes of weights on each GPU. Norms and routers are whole on every one."""
         model, whole = self.model, 0.0
         if not self.is_known:
             return (self.given.size or model.size) // ranks

@@ -1,4 +1,7 @@
-"""One `vllm serve` process on loopback, from its start to its certain end."""
+"""Start `vllm serve` on loopback, explain its failures, and make sure that it ends.
+
+A step that needs a served model uses `running_server`.
+"""
 
 import json
 import os
@@ -90,6 +93,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Server:
+    """A running server. `model` is the name that requests must give."""
+
     client: httpx.Client
     model: str
     version: str
@@ -102,6 +107,7 @@ class Server:
         return str(self.client.base_url.join("/v1"))
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
+        """Send a request for the served model. Return its JSON, or raise with the log's cause."""
         try:
             response = self.client.post(path, json={"model": self.model, **body})
         except httpx.HTTPError as error:
@@ -137,7 +143,7 @@ def running_server(
 
 @contextmanager
 def serve(launch: Launch, scratch: Path, progress: Progress) -> Iterator[Server]:
-    """The server's output is added to our own when it ends."""
+    """Run exactly this launch for the length of a `with` block, then print its output."""
     port, marker, log = free_port(), scratch / "cpu-kernels-used", scratch / "vllm.log"
     model = f"quantship-{secrets.token_hex(4)}"  # so that no other server on the port can answer
     command = [*launch.command, str(launch.checkpoint), *_arguments(launch, model, port)]
@@ -197,7 +203,7 @@ def _variables(launch: Launch, scratch: Path, marker: Path) -> dict[str, str]:
 
 
 def _install_plugin(scratch: Path) -> Path:
-    """A folder for PYTHONPATH, so that a user's own vLLM gets the plugin without being changed."""
+    """Write the CPU plugin to a folder for PYTHONPATH, which leaves a user's own vLLM unchanged."""
     root, name = scratch / "plugin", "quantship_vllm_cpu"
     shutil.copytree(Path(cpu_plugin.__file__).parent, root / name, dirs_exist_ok=True)
     metadata = root / f"{name}-1.dist-info"
@@ -210,7 +216,7 @@ def _install_plugin(scratch: Path) -> Path:
 
 
 def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes], log: Path) -> str:
-    """vLLM's version, once it answers."""
+    """Wait until the server answers, and return vLLM's version."""
     deadline = time.monotonic() + STARTUP_SECONDS
     while process.poll() is None:
         with suppress(httpx.HTTPError, ValueError, KeyError):
@@ -226,7 +232,7 @@ def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes], log: 
 
 
 def _diagnose(event: str, log: Path) -> QuantshipError:
-    """Of the errors in the log, the first is the cause and the rest are its echoes."""
+    """Build an error from the first one in vLLM's log, since the later ones only follow from it."""
     lines = [line for line in log.read_text(errors="replace").splitlines() if "WARNING" not in line]
     cause = ""
     for number, line in enumerate(lines):

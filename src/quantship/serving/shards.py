@@ -24,7 +24,10 @@ _MISREAD = (
 
 
 def can_shard(layer: Layer, checker: ShardChecker) -> bool:
-    """A dense layer that divides evenly cannot be cut wrongly. `desc_act` is not cut by group."""
+    """Whether slicing the layer's stored tensors is worth checking.
+
+    A dense layer that divides evenly cannot be cut wrongly, and `desc_act` is not cut by group.
+    """
     return bool(layer.packing and layer.packing.format in WRITABLE) and not reorders_columns(
         checker.model
     )
@@ -33,7 +36,10 @@ def can_shard(layer: Layer, checker: ShardChecker) -> bool:
 def sharding_problems(
     checkpoint: Checkpoint, checker: ShardChecker, sizes: Sequence[int], progress: Progress
 ) -> list[Problem]:
-    """For a checkpoint whose shapes passed the rules."""
+    """Check that each layer is finite and equals the sum of its shards.
+
+    The checkpoint's shapes must already have passed the rules.
+    """
     rewritten = rewrite(checkpoint.info)
     load = rewritten.loader(checkpoint.dense().load)
     shardable = {layer for layer in checker.layers if can_shard(layer, checker)}
@@ -81,7 +87,7 @@ def _combined(
 
 
 def _narrowed(parts: Parts, packing: Packing, axis: int, start: int, size: int) -> Parts:
-    """What one rank loads: a slice of each matrix, and so no g_idx."""
+    """Return what one rank loads: a slice of each matrix, and so no g_idx."""
     output_axis, whole = WRITABLE[packing.format].output_axis, packing.shape[axis]
     along = 1 - output_axis if axis == INPUTS else output_axis
 

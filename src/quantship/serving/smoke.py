@@ -1,4 +1,4 @@
-"""The whole smoke test: serve, ask, stop the server, and compare with our own reading."""
+"""The smoke test: ask a served model, judge its replies, and compare them with our own run."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -108,7 +108,7 @@ def non_finite(replies: Sequence[Reply]) -> Iterator[Problem]:
 
 
 def loops(replies: Sequence[Reply]) -> Iterator[Problem]:
-    """A probe that has a rewording is judged by the reply to that."""
+    """Yield a problem for each reply that loops. A probe with a rewording is judged by that."""
     for reply in replies:
         if _is_loop(reply) and not reply.probe.reworded:
             yield Problem(f"the reply is a loop: {reply.text[-60:]!r}", reply.probe.name, _BROKEN)
@@ -121,6 +121,7 @@ def _is_loop(reply: Reply) -> bool:
 
 
 def missed_stops(replies: Sequence[Reply], end_of_turn: int | None) -> Iterator[Problem]:
+    """Yield a problem if vLLM ran past the end of a turn, or if no reply ended."""
     if any(end_of_turn in reply.ids[:-1] for reply in replies):
         cause = f"the model ended its turn with token {end_of_turn}, and vLLM went on generating"
         remedy = f"Add {end_of_turn} to `eos_token_id` in the base's generation_config.json."
@@ -144,5 +145,5 @@ def _token_gaps(reply: Reply, reference: Mapping[int, float]) -> list[float]:
 
 
 def typical_gap(gaps: Sequence[float]) -> float:
-    """The mean, tamed: rounding to bfloat16 alone can move a single token by 10 nats."""
+    """Average the gaps, each capped, since rounding to bfloat16 can move one token by 10 nats."""
     return sum(min(gap, 1.0) for gap in gaps) / max(len(gaps), MIN_GAP_TOKENS)

@@ -1,4 +1,7 @@
-"""How vLLM divides each linear layer among its ranks."""
+"""How vLLM divides each linear layer among its ranks, and whether the sizes divide.
+
+Only these rules depend on the tensor-parallel size.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -26,6 +29,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Layer:
+    """A linear layer as vLLM shards it. Two that differ only in name are equal."""
+
     module: str = field(compare=False)
     kind: str  # attention, mlp or experts
     axis: int  # the one that is divided
@@ -36,7 +41,7 @@ class Layer:
 
     @property
     def width(self) -> int:
-        """Of the MLP or expert that it belongs to."""
+        """The width of the MLP or expert that the layer belongs to."""
         return self.shape[self.axis] // len(self.shares)
 
     def widened(self, width: int) -> "Layer":
@@ -71,6 +76,7 @@ def layers(model: ModelInfo, family: Family) -> Iterator[Layer]:
 
 
 def model_problems(model: ModelInfo, ranks: int) -> Iterator[Problem]:
+    """Yield the counts of heads, experts and tokens that do not divide among the ranks."""
     heads, kv_heads = head_counts(model)
     if heads % ranks:
         yield Problem(f"{heads} attention heads do not divide by {ranks}", code="heads")
@@ -99,6 +105,7 @@ def tower_problems(config: Config, ranks: int) -> Iterator[Problem]:
 
 
 def layer_problems(layer: Layer, ranks: int, rules: Rules) -> Iterator[Problem]:
+    """Yield the reasons that a rank cannot load its shard of the layer."""
     for segment in layer.segments(ranks):
         if segment.size % segment.pieces:
             what = "inputs" if layer.axis == INPUTS else "outputs"
@@ -110,7 +117,7 @@ def layer_problems(layer: Layer, ranks: int, rules: Rules) -> Iterator[Problem]:
 
 
 def slow_kernel(layer: Layer, ranks: int, rules: Rules) -> str | None:
-    """For a layer that loads: why the fast kernel cannot take it as it is."""
+    """Say why the fast kernel cannot take a layer that loads, or return None if it can."""
     if not layer.packing or layer.packing.format not in WRITABLE:
         return None
     shards = [_shard(layer, segment) for segment in layer.segments(ranks)]

@@ -1,1 +1,1 @@
-"""A YAML spec: read, overridden, validated and ordered."""
+"""Read, override, validate and order a YAML spec, opening no other file and no connection."""

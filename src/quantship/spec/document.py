@@ -1,4 +1,4 @@
-"""YAML as plain data that remembers the line of every value.
+"""A spec's YAML as plain data that remembers the line of every value, and `--set` on that data.
 
 Scalars stay text, and each option converts its own. So `vllm: 0.30` keeps its zero, `expect: no`
 stays a word, and a value from the environment can be a number.
@@ -29,6 +29,8 @@ _INHERITED = "Steps inherit the environment. For Docker, write `-e NAME` with no
 
 @dataclass
 class Document:
+    """A spec's raw data, with the place of each value and the problems found so far."""
+
     label: str
     data: Any = None
     places: dict[Location, str] = field(default_factory=dict)
@@ -40,7 +42,7 @@ class Document:
     secrets: list[str] = field(default_factory=secret_values)
 
     def place(self, location: Location) -> str:
-        """Of the value, or of the nearest one around it."""
+        """Return the file and line of a value, or of the nearest one that contains it."""
         return nearest_place(self.places, location, self.label)
 
     def add_problem(self, location: Location, cause: str, remedy: str) -> None:
@@ -97,6 +99,8 @@ def _too_deep(place: str) -> Exception:
 
 @dataclass(frozen=True)
 class _Converter:
+    """Turns YAML nodes into plain data, filling in `${...}` and enforcing the size limits."""
+
     document: Document
     fixed_place: str
 
@@ -121,7 +125,7 @@ class _Converter:
         return text
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        """A mapping's keys and values, with those that `<<` merges in."""
+        """Return a mapping's keys and values, including those that `<<` merges in."""
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
@@ -175,6 +179,7 @@ class _Converter:
 
 
 def apply_override(document: Document, assignment: str, top_level: Collection[str]) -> None:
+    """Apply one `--set KEY=VALUE`. KEY is a dotted path, with steps named by id or position."""
     try:
         _assign(document, assignment, top_level)
     except RefusedError as error:
@@ -182,7 +187,7 @@ def apply_override(document: Document, assignment: str, top_level: Collection[st
 
 
 def adapter_override(spec: Path, adapter: str) -> str:
-    """The assignment that gives the spec's one `merge` step another adapter."""
+    """Return the assignment that gives the spec's one `merge` step another adapter."""
     data = read_document(spec).data
     steps = data.get("steps") if isinstance(data, dict) else None
     uses = [isinstance(step, dict) and str(step.get("uses")).lower() for step in steps or ()]

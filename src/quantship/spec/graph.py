@@ -23,7 +23,10 @@ class Node:
 
 
 def in_running_order(nodes: Sequence[Node], document: Document) -> list[Node]:
-    """The spec's own order, as far as the graph allows. Problems go to the document."""
+    """Sort the steps, keeping the spec's order where the graph allows.
+
+    Duplicate ids, unknown names and cycles are added to the document's problems.
+    """
     by_id = _index(nodes, document)
     edges = {node.id: [name for name in node.upstream if name in by_id] for node in by_id.values()}
     while cycle := _find_cycle(edges):

@@ -1,4 +1,4 @@
-"""A spec file as a checked `Spec`, or every problem with it at once."""
+"""Load a spec file as a checked `Spec`, or refuse it with every problem, each at its line."""
 
 import os
 import re
@@ -60,6 +60,7 @@ class Spec:
 def load_spec(
     path: Path, overrides: Sequence[str] = (), context: SpecContext | None = None
 ) -> Spec:
+    """Read, override and validate a spec. Its remote inputs are left for the planner to fetch."""
     context = context or SpecContext()
     document = read_document(path, reads_environment=not context.deploying)
     if not isinstance(document.data, dict):
@@ -94,6 +95,7 @@ def load_spec(
 
 
 def name_from(title: str) -> str:
+    """Turn a file's or a folder's name into a valid spec name."""
     return (
         re.sub(r"[^\w.-]+", "-", title).strip(".-").encode()[:100].decode(errors="ignore")
         or "export"
@@ -101,7 +103,7 @@ def name_from(title: str) -> str:
 
 
 def ancestors_by_step(steps: Sequence[StepSpec]) -> dict[str, set[str]]:
-    """For steps in running order: all that must pass before each."""
+    """Map each step to all that must pass before it. `steps` are in running order."""
     before: dict[str, set[str]] = {}
     for spec in steps:
         before[spec.id] = {a for name in spec.node.upstream for a in (name, *before[name])}
@@ -138,7 +140,7 @@ def _steps(listed: list[Any], document: Document, context: SpecContext) -> list[
 
 
 def _gate_publishing(steps: list[StepSpec]) -> tuple[StepSpec, ...]:
-    """A publish waits for every check of its checkpoint, even one on a side branch."""
+    """Make each publish wait for every check of its checkpoint, even one on a side branch."""
     maker = {MODEL: MODEL}
     for spec in steps:
         maker[spec.id] = spec.id if spec.step.kind == "transform" else maker[spec.node.source]
@@ -171,7 +173,7 @@ def _validate(
     context: SpecContext,
     shared_keys: Iterable[str] = (),
 ) -> M | None:
-    """The validated value, or None with every problem added to the document."""
+    """Return the validated value, or None after adding every problem to the document."""
     try:
         return model.model_validate(data, context=context)
     except ValidationError as error:
@@ -187,6 +189,7 @@ def _validate(
 
 
 def _explain(detail: ErrorDetails, known: list[str]) -> tuple[str, str]:
+    """Reword one of pydantic's errors as a cause and a remedy."""
     name = next((part for part in reversed(detail["loc"]) if isinstance(part, str)), "")
     context, given = detail.get("ctx", {}), detail["input"]
     match detail["type"]:

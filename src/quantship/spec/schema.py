@@ -1,4 +1,4 @@
-"""The keys that say when and where a spec runs."""
+"""The keys of a spec other than each step's own options, and the whole spec as JSON Schema."""
 
 import re
 from datetime import datetime
@@ -47,7 +47,7 @@ def _timezone(name: str) -> str:
 
 
 def _safe_name(pattern: str, others: str) -> AfterValidator:
-    """Names become file names in the store."""
+    """Build a validator for a name, which becomes a file name in the store."""
 
     def check(name: str) -> str:
         if not re.fullmatch(pattern, name) or len(name.encode()) > 100:
@@ -112,6 +112,7 @@ class StepKeys(Options):
 
 
 def spec_schema() -> dict[str, Any]:
+    """Build the JSON Schema that editors check a spec against."""
     common, cases = _inlined_schema(StepKeys)["properties"], []
     for name, step in STEPS.items():
         own = _inlined_schema(step.options)
@@ -126,7 +127,7 @@ def spec_schema() -> dict[str, Any]:
 
 
 def _inlined_schema(model: type[Options]) -> dict[str, Any]:
-    """With its references filled in, since two steps have classes of one name."""
+    """Build a model's schema with references inlined, since two steps have classes of one name."""
     schema = model.model_json_schema(schema_generator=_SchemaGenerator)
     definitions = schema.pop("$defs", {})
 
@@ -142,7 +143,7 @@ def _inlined_schema(model: type[Options]) -> dict[str, Any]:
 
 
 class _SchemaGenerator(GenerateJsonSchema):
-    """Also allows the short forms that the loader takes."""
+    """A generator whose schemas also allow the short forms that the loader takes."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -162,7 +163,7 @@ class _SchemaGenerator(GenerateJsonSchema):
         return {"anyOf": [super().int_schema(schema), _FROM_ENVIRONMENT]}
 
     def float_schema(self, schema: core.FloatSchema) -> JsonSchemaValue:
-        """YAML 1.1 takes 1e-2 for text, and a duration such as 90m is text too."""
+        """Allow text too, since YAML 1.1 reads 1e-2 as text, and a duration such as 90m is text."""
         text = {"type": "string", "pattern": r"^[\d.+-]|\$\{"}
         return {"anyOf": [super().float_schema(schema), text]}
 

@@ -26,7 +26,7 @@ class Align(Options):
 
 
 def resolve_options(options: Align, model: ModelInfo, followers: Sequence[Options]) -> Align:
-    """A dense model is padded for the group size that a later `quantize` asks for."""
+    """Take a dense model's group size from a later `quantize`, so that it is padded for that."""
     asked = [f.group_size for f in followers if isinstance(f, Quantize) and f.group_size != "auto"]
     if options.group_size != "auto" or model.packed or not asked:
         return options

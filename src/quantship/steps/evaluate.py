@@ -59,7 +59,7 @@ class Evaluate(Sampling):
 
 
 def resolve_options(options: Evaluate, model: ModelInfo, followers: Sequence[Options]) -> Evaluate:
-    """The version to beat is, unless one is named, where this one is going to be published."""
+    """Default `previous` to the destination of the `publish` that follows."""
     if options.previous or options.require.max_regression is None:
         return options
     places = {follower.to for follower in followers if isinstance(follower, Publish)}
@@ -93,7 +93,10 @@ def is_current(options: Evaluate, metrics: Mapping[str, Any], checkpoint: str) -
 
 
 def _references(job: Job) -> tuple[DenseModel, DenseModel | None]:
-    """The fine-tune before any rounding, and its base. With no merge, just the spec's own model."""
+    """Load the fine-tune before any rounding, and its base.
+
+    With no `merge`, the reference is the spec's own model, and there is no base.
+    """
     makers = [ancestor for ancestor in job.ancestors if ancestor.made_this]
     for maker in reversed(makers):
         if isinstance(maker.options, Merge):

@@ -56,7 +56,10 @@ def _outcome(to: Destination, manifest: Mapping[str, Any]) -> Outcome:
 def recall(
     options: Publish, key: str, checkpoint: str, digests: Digests, progress: Progress | None
 ) -> Outcome | None:
-    """The destination is the truth here: if it was deleted or changed, we publish again."""
+    """Return the outcome of an earlier publish, if the destination still holds it.
+
+    The destination is the truth here: if it was deleted or changed, we publish again.
+    """
     to = open_destination(options.to, digests, options.private)
     manifest = releases.manifest_of(to, to.latest())
     if manifest and manifest["key"] == key:
@@ -80,7 +83,7 @@ def _serve_flags(job: Job, source: Path) -> list[str]:
 
 
 def _require_same_previous(options: Publish, to: Destination, job: Job) -> None:
-    """A gate against the version before says nothing of one that was published since."""
+    """Fail if another version became the latest after a gate compared with the one before."""
     if not (latest := releases.manifest_of(to, to.latest())):
         return
     for gate in job.ancestors:

@@ -1,1 +1,1 @@
-"""What lasts between runs: finished steps by key, file digests, and published versions."""
+"""What lasts between runs: the store, published versions, and copies of remote inputs."""

@@ -19,7 +19,7 @@ _SHOWN = (
 
 
 def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
-    """Prompts, replies and calibration rows stay out of it, since a card is the public face."""
+    """Write a version's card. It is public, so prompts, replies and calibration rows stay out."""
     base, target = manifest["model"]["name"], manifest["target"]
     header = {
         "library_name": "transformers",

@@ -23,7 +23,10 @@ class Freed:
 
 
 def collect(store: Store, keep: int, dry_run: bool) -> Freed:
-    """`keep` is how many of each spec's newest runs, and of its passed ones, stay cached."""
+    """Remove the entries and copies that no recent or active run uses.
+
+    `keep` is how many of each spec's newest runs, and of its passed ones, stay cached.
+    """
     store.check()
     if not store.exists:
         raise refusal("there is no store here", store.root, "Name it with `--store`.")

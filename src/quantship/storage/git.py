@@ -34,7 +34,7 @@ def path_in_repository(spec: Path) -> str:
 
 
 def check_out(repository: str, branch: str, spec: str, checkouts: Path) -> tuple[Path, GitSource]:
-    """Into a folder named by the commit, which no later run changes."""
+    """Check out a branch's head into a folder named by the commit, which no later run changes."""
     check_url(repository)
     head = _git(repository, "ls-remote", "--", repository, f"refs/heads/{branch}").split()
     if not head:

@@ -62,7 +62,7 @@ def run_folders(store: Store) -> Iterator[RunFolder]:
 
 
 def past_runs(store: Store) -> list[tuple[RunFolder, dict[str, Any]]]:
-    """Newest first. One that never ended is `running`, or else `killed`."""
+    """List runs and their records, newest first. One that never ended is `running` or `killed`."""
     found = []
     for folder in run_folders(store):
         with suppress(RefusedError):

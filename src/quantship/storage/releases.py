@@ -21,7 +21,7 @@ def manifest_of(to: Destination, version: str | None) -> Manifest | None:
 
 
 def withdrawn(to: Destination) -> dict[str, str]:
-    """The versions that were rolled back, each with its checkpoint's digest."""
+    """Return the versions that were rolled back, each with its checkpoint's digest."""
     if not (content := to.read(None, WITHDRAWN)):
         return {}
     if not (record := parse_record(content, to.location(WITHDRAWN))):
@@ -35,7 +35,10 @@ def publish(
     keep: int | None,
     progress: Progress,
 ) -> str:
-    """`contents` gives the files for a version's name, with the manifest last."""
+    """Add a version, make it the latest, and remove those beyond `keep`.
+
+    `contents` gives the files for a version's name, with the manifest last.
+    """
     to.check()
     progress("reserving a version")
     with to.exclusive():
@@ -52,7 +55,7 @@ def publish(
 
 
 def roll_back(to: Destination, wanted: str | None = None) -> tuple[str, Manifest]:
-    """The version that was latest, and the manifest of the one that now is."""
+    """Move `latest`. Return the version that it named before, and the new one's manifest."""
     if not to.latest():
         remedy = "Give the `to` of a `publish` step."
         raise refusal("nothing has been published here", to.location("").rstrip("/@"), remedy)

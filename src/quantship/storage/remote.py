@@ -1,4 +1,4 @@
-"""Local copies of remote adapters and data files. Only what changed is fetched again."""
+"""Access to URLs through fsspec, and local copies of remote adapters and data."""
 
 import hashlib
 import importlib.util
@@ -35,7 +35,7 @@ def is_url(text: object) -> bool:
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    """With no cached listings, since others write there too."""
+    """Open a URL's file system, with no cached listings, since others write there too."""
     import fsspec
 
     scheme = url.partition("://")[0]
@@ -50,7 +50,7 @@ def file_system(url: str) -> tuple[Any, str]:
 
 @contextmanager
 def remote_errors(place: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """Each storage library has its own exceptions, so all but a clear no are taken as transient."""
+    """Convert a storage library's exceptions to ours. All but a clear refusal are transient."""
     try:
         yield
     except Exception as error:
@@ -69,6 +69,7 @@ def remote_errors(place: str, passing: tuple[type[Exception], ...] = ()) -> Iter
 
 
 def mirror(url: str, mirrors: Path) -> Path:
+    """Copy a remote file or folder under `mirrors`, fetching only what changed."""
     system, path = file_system(url)
     with remote_errors(url):
         top = system.info(path)
@@ -94,7 +95,7 @@ def mirror(url: str, mirrors: Path) -> Path:
 
 
 def _needed_files(files: Mapping[str, Any]) -> dict[str, Any]:
-    """A trainer's folder is mostly old checkpoints and optimizer state. `..` counts as hidden."""
+    """Drop a trainer's old checkpoints, optimizer state and hidden files, `..` among them."""
     steps = {(found[1], int(found[2])) for name in files if (found := _CHECKPOINT.match(name))}
 
     def is_old(name: str) -> bool:
@@ -117,6 +118,7 @@ def _remove_others(copy: Path, wanted: Mapping[str, Any]) -> None:
 
 
 def mirror_dataset(name: str, subset: str | None, split: str, mirrors: Path) -> Path:
+    """Copy a hub data set's first rows under `mirrors` as JSON Lines, once for each commit."""
     if not importlib.util.find_spec("datasets"):
         cause = "there is no such file, and a hub data set needs the `datasets` package"
         raise refusal(cause, name, "Check the path, or install `quantship[datasets]`.")
@@ -160,6 +162,7 @@ def _write_rows(repo: str, subset: str | None, split: str, commit: str | None, f
 
 @contextmanager
 def _mirror_folder(mirrors: Path, identity: str) -> Iterator[Path]:
+    """Create and lock the folder that holds one copy."""
     folder = mirrors / hashlib.sha256(identity.encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     folder.touch()  # `gc` goes by when it was last used

@@ -82,7 +82,7 @@ class Store:
                     shutil.rmtree(leftover, ignore_errors=True)
 
     def find(self, key: str, progress: Progress | None = None) -> Entry | str | None:
-        """The entry, or the name of its damaged file, or None if there is no such entry."""
+        """Return the entry, or the name of its damaged file, or None if there is no such entry."""
         folder = self.folder(key)
         if not folder.exists():
             return None
@@ -95,7 +95,7 @@ class Store:
 
     @contextmanager
     def claim(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
-        """One run at a time works on a key. The kernel frees the lock if its holder dies."""
+        """Lock a key, so that one run at a time works on it. The lock ends if its holder dies."""
         lock = FileLock(self._lock(key))
         while not lock.is_locked:
             try:
@@ -112,7 +112,7 @@ class Store:
 
     @contextmanager
     def staging(self, key: str) -> Iterator[Path]:
-        """A folder to work in under a claim. It is gone afterwards, unless it was committed."""
+        """Create a folder to work in under a claim. It is removed afterwards, unless committed."""
         folder = self.root / "staging" / f"{key}.{secrets.token_hex(4)}"
         folder.mkdir()
         try:
@@ -122,7 +122,7 @@ class Store:
 
     @contextmanager
     def journal(self, key: str, afresh: bool) -> Iterator[Path]:
-        """A folder for finished parts of the work, kept unless the step reaches a verdict."""
+        """Give a folder for finished parts of the work, kept unless the step reaches a verdict."""
         folder = self.root / "journals" / key
         if afresh:
             shutil.rmtree(folder, ignore_errors=True)
@@ -139,12 +139,12 @@ class Store:
         staged.rename(self.folder(entry.key))
 
     def discard(self, key: str, folder: Path) -> None:
-        """Under a claim. It is moved first, so that it is never seen half deleted."""
+        """Delete a folder under a claim, moving it first so that it is never seen half deleted."""
         with self.staging(key) as trash, suppress(FileNotFoundError):
             folder.rename(trash / "discarded")
 
     def last_ingredients(self, name: str, step: str) -> Mapping[str, Any] | None:
-        """What the step's key was made of when it last passed, to explain a cache miss."""
+        """Return the ingredients of the step's key when it last passed, to explain a cache miss."""
         try:
             return read_json(self.root / "history" / name / f"{step}.json")
         except RefusedError:

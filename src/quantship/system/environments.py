@@ -38,6 +38,7 @@ class Environment:
         return {} if self.is_built else {self.folder: ENVIRONMENT_BYTES}
 
     def program(self, name: str, progress: Progress) -> str:
+        """Return the path of one of the environment's programs, building it on first use."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         if not self.is_built:
             progress(self._activity)
@@ -51,7 +52,7 @@ class Environment:
         return f"installing {self.name} (first use only)"
 
     def _build(self, progress: Progress) -> None:
-        """In place, because an environment cannot be moved. The marker comes last."""
+        """Build the environment in place, since it cannot be moved, and write its marker last."""
         folder = str(self.folder)
         shutil.rmtree(folder, ignore_errors=True)
         try:

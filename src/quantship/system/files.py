@@ -35,7 +35,7 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding."""
+    """Read a JSON object in any Unicode encoding, or refuse the file."""
     remedy = "Repair the file, or fetch it again."
     try:
         value = json.loads(read_bytes(path))
@@ -67,13 +67,13 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def unicode_encoding(start: bytes) -> str:
-    """From a file's first four bytes: by its byte order mark, or by where they are zero."""
+    """Detect the encoding from a file's first four bytes: its byte order mark, or their zeros."""
     return json.detect_encoding(start)
 
 
 @contextmanager
 def try_lock(path: Path) -> Iterator[bool]:
-    """Whether the lock was free. If so, it is held meanwhile."""
+    """Take the lock for the length of the block if it is free, and yield whether it was."""
     with ExitStack() as held:
         try:
             held.enter_context(FileLock(path).acquire(timeout=0))

@@ -24,7 +24,7 @@ def duration_text(seconds: float) -> str:
 
 
 def value_text(value: object) -> str:
-    """A metric or an option."""
+    """Format a metric or an option."""
     if isinstance(value, dict):
         return ", ".join(f"{name}: {value_text(inner)}" for name, inner in value.items()) or "none"
     if isinstance(value, list | tuple):
@@ -35,14 +35,14 @@ def value_text(value: object) -> str:
 
 
 def listed(items: Iterable[object], most: int = 4) -> str:
-    """The first few items, and how many more there are."""
+    """Join the first few items, and say how many more there are."""
     names = [str(item) for item in items]
     shown = ", ".join(names[:most])
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The choice that was probably meant, or else all of them."""
+    """Word a remedy that names the choice that was probably meant, or else all of them."""
     known = list(choices)
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean `{close[0]}`?"
@@ -50,5 +50,5 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def natural_order(name: str) -> list[str]:
-    """A sort key that puts layers.2 before layers.10."""
+    """Return a sort key that puts layers.2 before layers.10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

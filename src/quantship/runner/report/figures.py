@@ -38,7 +38,7 @@ class Plot:
 
 
 def graph(plan: Plan) -> Graph:
-    """Each step stands one column to the right of the last one that it waits for."""
+    """Lay out the steps, each one column to the right of the last one that it waits for."""
     columns, rows, filled = {MODEL: 0}, {MODEL: 0}, Counter[int]()
     for id, step in plan.steps.items():
         node = step.spec.node
@@ -58,7 +58,7 @@ def graph(plan: Plan) -> Graph:
 
 
 def error_plot(errors: Mapping[str, float]) -> Plot:
-    """A block's experts are averaged."""
+    """Plot each kind of layer's error against its block, averaging a block's experts."""
     by_kind: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for name, error in errors.items():
         block = re.search(r"\.(\d+)\.", name)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def cpu_attn_get_scheduler_metadata(**_: object) -> None:
-    """The compiled kernel plans its threads here. Ours has nothing to plan."""
+    """Do nothing: the compiled kernel plans its threads here, and ours has nothing to plan."""
 
 
 def cpu_attn_reshape_and_cache(

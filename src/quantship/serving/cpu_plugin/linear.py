@@ -24,7 +24,7 @@ class ReferenceKernel(MPLinearKernel):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         def part(name: str) -> Tensor:
-            """With inputs or groups first, whichever way the format stores it."""
+            """Return a parameter with inputs or groups first, whichever way it is stored."""
             parameter = getattr(layer, name)
             data: Tensor = parameter.data
             return (data.T if parameter.output_dim == 0 else data).contiguous()

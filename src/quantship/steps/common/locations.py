@@ -25,7 +25,7 @@ PathKind = Literal["file", "folder"]
 
 @dataclass(frozen=True)
 class SpecContext:
-    """pydantic's context while a spec is read."""
+    """What validators need to know about the spec that is being read."""
 
     folder: Path = field(default_factory=Path.cwd)  # the spec's
     deploying: bool = False  # it will run on another machine, so paths stay as written
@@ -49,6 +49,7 @@ def spec_context(info: ValidationInfo) -> SpecContext:
 
 
 def beside_spec(path: Path, info: ValidationInfo) -> Path:
+    """Resolve a path against the spec's folder."""
     if spec_context(info).deploying:
         return path
     if "\0" in str(path):
@@ -82,13 +83,13 @@ def _existing(path: Path, info: ValidationInfo, kind: PathKind) -> Path:
 
 
 def is_hub_name(name: str, folder: Path) -> bool:
-    """Whether it could be one, and does not start with a folder that exists."""
+    """Whether the name has the form of a hub name, and does not start with an existing folder."""
     is_valid = re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?(@\S+)?", name, re.ASCII)
     return bool(is_valid) and not os.path.isdir(folder / name.partition("/")[0])  # noqa: PTH112
 
 
 def model_location(name: str, info: ValidationInfo) -> str:
-    """An absolute folder, or a hub name."""
+    """Validate `model`, and return an absolute folder or a hub name."""
     if name.startswith(HUB) or is_hub_name(name, spec_context(info).folder):
         return name.removeprefix(HUB)
     if is_url(name):

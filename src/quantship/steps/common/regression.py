@@ -27,7 +27,10 @@ class Score:
 
 
 def still_holds(place: Path | str, metrics: Mapping[str, Any], checkpoint: str) -> bool:
-    """The rival is not in the key, or publishing a checkpoint would spoil its own verdict."""
+    """Whether a stored verdict was against what is now the latest version, or is about it.
+
+    The previous version is not in the key, or publishing a checkpoint would spoil its own verdict.
+    """
     to = open_destination(place)
     latest = releases.manifest_of(to, version := to.latest())
     if not latest:
@@ -42,6 +45,7 @@ def against_latest(
     workspace: Workspace,
     job: Job,
 ) -> dict[str, Any]:
+    """Score the latest published version on the same rows, and return the comparison's metrics."""
     from quantship.checkpoint.reader import Checkpoint
     from quantship.evaluation.fidelity import token_log_probabilities
     from quantship.model.streamed import StreamedModel

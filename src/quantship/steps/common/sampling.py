@@ -35,7 +35,10 @@ def sampled(options: Sampling) -> Sample:
 
 
 def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -> dict[str, Path]:
-    """The files that the rows come from. Finding the images means reading the whole data file."""
+    """Check that the model can tokenize the rows, and return the files that they come from.
+
+    For a model with a vision tower, finding the images means reading the whole data file.
+    """
     rows = sampled(options).rows if family_of(model).towers else first_rows(options.data)
     check_tokenizable(rows, model, trusted)
     images = (image for row in rows for image in row.images)

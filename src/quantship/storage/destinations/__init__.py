@@ -12,7 +12,7 @@ from quantship.storage.remote import HUB
 def open_destination(
     to: Path | str, digests: Digests | None = None, private: bool = True
 ) -> Destination:
-    """Text is a URL."""
+    """Open a folder, given a Path, or a hub repository or a bucket, given a URL."""
     if isinstance(to, Path):
         return LocalFolder(to, digests or Digests(None))
     if to.startswith(HUB):

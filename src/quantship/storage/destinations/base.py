@@ -1,4 +1,4 @@
-"""What a place must be able to do to hold versions. releases.py decides the order."""
+"""The interface of a place that holds versions. releases.py decides the order of its calls."""
 
 import json
 import re
@@ -21,21 +21,21 @@ class Destination(Protocol):
         """Refuse a place that cannot be written, or that holds something else. Writes nothing."""
 
     def exclusive(self) -> AbstractContextManager[object]:
-        """Held around every change, where the place has locks."""
+        """Return the lock that is held around every change, where the place has locks."""
 
     def latest(self) -> str | None: ...
 
     def versions(self) -> list[str]:
-        """The whole ones, oldest first."""
+        """List the complete versions, oldest first."""
 
     def read(self, version: str | None, name: str) -> bytes | None:
-        """A small file of a version, or of the destination itself. None if it is absent."""
+        """Read a small file of a version, or of the destination itself. Return None if absent."""
 
     def damage(self, version: str, listing: Listing, progress: Progress | None) -> str | None:
-        """The first listed file that has changed, as far as can be told without a download."""
+        """Name the first listed file that has changed, as far as can be told without a download."""
 
     def reserve(self) -> str:
-        """The next version's name, which nobody else will get."""
+        """Reserve the next version's name, which nobody else will get."""
 
     def add(
         self, version: str, files: Mapping[str, Path], listing: Listing, progress: Progress
@@ -52,11 +52,11 @@ class Destination(Protocol):
     def location(self, version: str) -> str: ...
 
     def serving(self, version: str, as_latest: bool) -> list[str]:
-        """How `vllm serve` is told where it is."""
+        """Return the arguments that tell `vllm serve` where the version is."""
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Those that name a version."""
+    """Return the names that are versions, oldest first."""
     versions = (name for name in names if re.fullmatch(r"v[0-9]{4,}", name))
     return sorted(versions, key=lambda name: int(name[1:]))
 
@@ -66,7 +66,7 @@ def next_version(names: Iterable[str]) -> str:
 
 
 def parse_record(content: bytes, place: str) -> dict[str, Any] | None:
-    """A manifest or WITHDRAWN. None if it is damaged, or is not ours."""
+    """Parse a manifest or WITHDRAWN. Return None if it is damaged, or is not ours."""
     try:
         record = json.loads(content)
     except ValueError:

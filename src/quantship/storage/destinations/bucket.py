@@ -82,7 +82,7 @@ class Bucket:
             self._system.pipe_file(self._path(None, LATEST), f"{version}\n".encode())
 
     def remove(self, version: str) -> None:
-        """The manifest goes first and the claim last, so that what is left is seen as abandoned."""
+        """Delete a version, manifest first and claim last, so that a remainder looks abandoned."""
         with remote_errors(self.url):
             names = self._system.find(self._path(version))
             for name in sorted(names, key=lambda n: n.endswith(_CLAIM) - n.endswith(MANIFEST)):
@@ -123,7 +123,7 @@ class Bucket:
                 progress(f"uploading {file.name}", reader.tell(), file.stat().st_size)
 
     def _read_back(self, path: str, file: Path, progress: Progress) -> str:
-        """An ETag is no digest of a multipart or encrypted object, so we read it all again."""
+        """Download and hash an object. An ETag is no digest of a multipart or encrypted one."""
         digest = hashlib.sha256()
         with self._system.open(path, "rb") as reader:
             while chunk := reader.read(CHUNK_BYTES):

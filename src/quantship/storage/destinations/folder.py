@@ -96,7 +96,10 @@ class LocalFolder:
 
 
 def _copy(source: Path, target: Path, progress: Progress) -> str:
-    """A copy and not a link, so that the store can be deleted, and edits cannot reach it."""
+    """Copy a file, and return its SHA-256.
+
+    It is not linked, so that the store can be deleted, and edits cannot reach it.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     digest, size = hashlib.sha256(), source.stat().st_size
     with source.open("rb") as reader, target.open("wb") as writer:
@@ -109,7 +112,7 @@ def _copy(source: Path, target: Path, progress: Progress) -> str:
 
 
 def _flush(path: Path) -> None:
-    """`latest` must not point at data that a power cut could still lose."""
+    """Flush a file or folder, so that `latest` names nothing that a power cut could lose."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -65,12 +65,12 @@ class HubRepository:
         return manifest.get("version") if manifest else None
 
     def versions(self) -> list[str]:
-        """A branch starts as a copy of `main`, with the manifest of the version before."""
+        """List the branches that hold their own manifest. A new one still has that of `main`."""
         found = {b: parse_record(self.read(b, MANIFEST) or b"", self.url) for b in self._branches()}
         return [name for name, manifest in found.items() if (manifest or {}).get("version") == name]
 
     def read(self, version: str | None, name: str) -> bytes | None:
-        """Not through the hub's cache, which would answer with an old copy during an outage."""
+        """Read a file past the hub's cache, which would give an old copy during an outage."""
         url = hf_hub_url(self.repo, name, revision=version or _MAIN)
         with remote_errors(self.url):
             answer = get_session().get(url, headers=utils.build_hf_headers(), follow_redirects=True)
@@ -153,7 +153,7 @@ class HubRepository:
         return {}
 
     def _misread(self, version: str, listing: Listing) -> str | None:
-        """The hub gives the digests of large files. The small ones are read back."""
+        """Name the first small file that reads back wrong. The hub gives large files' digests."""
         for name in (name for name, file in self._files(version).items() if not file.lfs):
             if (
                 hashlib.sha256(self.read(version, name) or b"").hexdigest()

@@ -1,16 +1,25 @@
-"""Run a step's `check` and `run` in this process, which saves the seconds that a child costs."""
+"""Run a step's `check` and `run` in this process, which saves the seconds that a child costs.
 
+All else is as the runner has it: what crosses to the child is pickled, digests are of contents,
+scratch space is removed, and the output must be what `check` promised.
+"""
+
+import json
+import pickle
+import shutil
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantship.checkpoint.description import describe
 from quantship.checkpoint.folder import local_folder
+from quantship.planner.keys import checkpoint_digest
 from quantship.steps import STEPS
 from quantship.steps.common.contract import Ancestor, Job, Outcome, Source
 from quantship.steps.common.options import Target
 from quantship.steps.merge import Merge
 from quantship.storage.digests import Digests
+from quantship.system.machine import package_versions
 
 
 @dataclass(frozen=True)
@@ -28,13 +37,23 @@ class Ran:
         return " ".join(self.outcome.notes)
 
 
+def _source(path):
+    """With a digest of its contents, made as the runner makes that of a step's output."""
+    return Source(path, checkpoint_digest(Digests(None).listing(path)))
+
+
+def _as_sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
 def check_step(uses, model, target=None, **options):
     step, path = STEPS[uses], model.path if isinstance(model, Ran) else model
-    settings = step.options.model_validate(options)
     merged = any(isinstance(a.options, Merge) for a in getattr(model, "ancestors", ()))
-    return step.check(
-        settings, replace(describe(local_folder(path)), is_merged=merged), Target(**target or {})
-    )
+    info = replace(describe(local_folder(path)), is_merged=merged)
+    settings = step.options.model_validate(options)
+    if step.resolve_options:
+        settings = step.resolve_options(settings, info, [])
+    return step.check(settings, info, Target(**target or {}))
 
 
 def run_step(uses, model, work, target=None, journal=None, **options):
@@ -42,25 +61,44 @@ def run_step(uses, model, work, target=None, journal=None, **options):
     step, checked = STEPS[uses], check_step(uses, model, target, **options)
     path, ancestors = (model.path, model.ancestors) if isinstance(model, Ran) else (model, ())
     folder = Path(tempfile.mkdtemp(prefix=uses, dir=work))
-    given = Source(path, str(path))
+    given = _source(path)
+    first = ancestors[0].given if ancestors else given
     job = Job(
         name="test",
         key=folder.name,
         target=Target(**target or {}),
         given=given,
-        model={"name": str(path)},
+        model={"name": str(first.path), "digest": first.digest},
         ancestors=ancestors,
         output=folder / "checkpoint",
-        scratch=folder,
+        scratch=folder / "scratch",
         journal=journal or folder / "journal",
         digests=Digests(folder / "digests"),
     )
-    outcome = step.run(checked.options, job)
-    makes, record = (
-        step.kind == "transform",
-        {"uses": uses, "metrics": outcome.metrics, "notes": []},
-    )
-    if makes:
-        written = describe(local_folder(path := job.output))
-        assert written.tensors == checked.model.tensors, "the plan must foresee every tensor"
+    job.scratch.mkdir()
+    outcome = _as_sent(step.run(*_as_sent((checked.options, job))))
+    shutil.rmtree(job.scratch)
+    if not work.is_relative_to(path):
+        assert _source(path) == given, "a step must not change its input"
+    if makes := step.kind == "transform":
+        _assert_as_promised(path := job.output, checked.model, outcome)
+    record = {
+        "uses": uses,
+        "from": ancestors[-1].id if ancestors else "model",
+        "key": job.key,
+        "options": checked.options.model_dump(mode="json"),
+        "inputs": {name: job.digests.of(file) for name, file in checked.inputs.items()},
+        "versions": package_versions(),
+        "metrics": json.loads(json.dumps(outcome.metrics, allow_nan=False)),
+        "notes": list(outcome.notes),
+    }
     return Ran(path, outcome, (*ancestors, Ancestor(uses, checked.options, given, makes, record)))
+
+
+def _assert_as_promised(output, planned, outcome):
+    written, files = describe(local_folder(output)), Digests(None).listing(output)
+    assert written.tensors == planned.tensors, "the plan must foresee every tensor"
+    schemes = [{m: (p.format, p.scheme) for m, p in i.packed.items()} for i in (written, planned)]
+    assert schemes[0] == schemes[1], "the plan must foresee how each layer is packed"
+    hashed = {name: files[name]["sha256"] for name in outcome.digests}
+    assert outcome.digests == hashed, "the store trusts the digests that a step reports"

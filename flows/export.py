@@ -6,7 +6,7 @@ from pathlib import Path
 from prefect import flow, get_run_logger
 from prefect.runtime import deployment, flow_run
 
-from quantship.errors import FailedError, QuantshipError
+from quantship.errors import FailedError, QuantshipError, redact
 from quantship.flows.graph import submit_steps
 from quantship.planner.plan import Plan, make_plan
 from quantship.planner.preview import preview
@@ -83,7 +83,7 @@ def _plan(
     overrides = [*overrides, adapter_override(path, adapter)] if adapter else overrides
     plan = make_plan(path, store, overrides, force, source)
     for warning in preview(plan).warnings:
-        get_run_logger().warning("%s", warning)
+        get_run_logger().warning("%s", redact(warning))
     return plan
 
 

@@ -6,8 +6,10 @@ import subprocess
 
 import pytest
 
+from support import models
 from support.orchestration import PREFECT
-from support.project import MERGE, PUBLISH, QUANTSHIP, retrain, wait_for
+from support.project import MERGE, PUBLISH, QUANTSHIP, assert_whole, retrain, wait_for
+from support.released import released_deployment, released_project
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +35,10 @@ def test_a_deployment_from_git_follows_the_branch_takes_an_adapter_and_fails_on_
     project, server, monkeypatch
 ):
     monkeypatch.setenv("MY_API_KEY", secret := "a-secret-of-the-worker")
-    merge = MERGE | {"adapter": "${WORK}/adapter"}
+    # The secret reaches a metric through the folder's name, and a warning through the base's.
+    leaky = shutil.copytree(project.folder / "adapter", project.folder / "runs" / secret)
+    models.edit_json(leaky / "adapter_config.json", base_model_name_or_path=f"acme/{secret}-gptq")
+    merge = MERGE | {"adapter": "${WORK}/runs"}
     publish, top = (
         PUBLISH | {"to": "${WORK}/exports"},
         {"name": "from-git", "model": "${WORK}/base"},
@@ -67,10 +72,31 @@ def test_a_deployment_from_git_follows_the_branch_takes_an_adapter_and_fails_on_
     artifacts = server.post("/artifacts/filter", artifacts=ours)
     assert {"from-git", "from-git-evaluate"} <= {artifact["key"] for artifact in artifacts}
     tasks = server.post("/task_runs/filter", task_runs=ours)
-    assert all(task["task_inputs"]["upstream"] for task in tasks if task["name"] == "evaluate")
+    gates = [task for task in tasks if task["name"] == "evaluate"]
+    assert [bool(task["task_inputs"]["upstream"]) for task in gates] == [True] * 3
     logs = server.post("/logs/filter", logs=ours)
     assert "evaluate: scoring" in [line["message"] for line in logs]
+    assert any("trained on acme/***-gptq" in line["message"] for line in logs)
+    tables = [json.loads(a["data"]) for a in artifacts if a["key"] == "from-git-merge"]
+    assert any({"metric": "adapters", "value": "***"} in table for table in tables)
     assert secret not in json.dumps([artifacts, tasks, logs, server.runs("from-git")])
+
+
+def test_a_deployment_that_the_released_version_registered_still_runs(server, tmp_path):
+    project = released_project(tmp_path)
+    held = released_deployment(project) | {"name": "released"}
+    server.call(*PREFECT, "work-pool", "create", held["work_pool_name"], "--type", "process")
+    flow = server.post("/flows/", name="export")
+    server.request("POST", "/deployments/", held | {"flow_id": flow["id"]})
+    given = {"adapter": str(project.folder / "adapter-1"), "force": ["check-shards"]}
+    given |= {"overrides": ["quantize.bits=8"], "git": None, "branch": "main"}
+    with server.worker(held["work_pool_name"]):
+        state = server.ending(server.start("released", **given))
+    assert state["type"] == "COMPLETED", state["message"]
+    published = assert_whole(project.folder / "published" / "latest")
+    assert published["version"] == "v0004"
+    assert published["steps"]["merge"]["metrics"]["adapters"] == ["adapter-1"]
+    assert published["steps"]["quantize"]["metrics"]["bits"] == 8
 
 
 def test_a_schedule_fires_and_an_event_announces_an_adapter(project, server):

@@ -1,7 +1,9 @@
 """smoke against real `vllm serve`."""
 
 import os
+import threading
 
+import httpx
 import psutil
 import pytest
 
@@ -11,7 +13,8 @@ from quantship.errors import FailedError
 from quantship.progress import silent
 from quantship.serving import VLLM
 from quantship.serving.probes import make_probes
-from quantship.serving.server import Launch, serve
+from quantship.serving.server import Launch, ServerOptions, running_server, serve
+from quantship.serving.versions import CURRENT
 from quantship.system.machine import gpu_count
 
 from support import models
@@ -24,10 +27,36 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def quantized(inputs, tmp_path):
     merged = run_step("merge", inputs / "base", tmp_path, adapter=inputs / "adapter")
-    yield run_step("quantize", merged, tmp_path, calibration=str(inputs / "calibration.jsonl"))
-    assert not survivors(descendants(psutil.Process(os.getpid()), "vllm")), (
-        "the server must be gone"
-    )
+    return run_step("quantize", merged, tmp_path, calibration=str(inputs / "calibration.jsonl"))
+
+
+@pytest.fixture(autouse=True)
+def _no_server_survives():
+    """Note processes while they run, since one that is orphaned is no longer our descendant."""
+    me, seen, ended = psutil.Process(os.getpid()), set(), threading.Event()
+    earlier = set(descendants(me))
+
+    def watch():
+        while not ended.wait(0.2):
+            seen.update(set(descendants(me)) - earlier)
+
+    (watcher := threading.Thread(target=watch)).start()
+    yield
+    ended.set()
+    watcher.join()
+    assert seen, "no server was started"
+    assert not survivors(seen), "the server must be gone"
+
+
+def test_any_step_can_have_a_server_that_an_openai_client_reaches(quantized, tmp_path):
+    options = ServerOptions(CURRENT, max_length=64)
+    with running_server(quantized.path, options, tmp_path, silent) as server:
+        asked = {"model": server.model, "messages": [{"role": "user", "content": "Who are you?"}]}
+        url = f"{server.base_url}/chat/completions"
+        answer = httpx.post(url, json=asked | {"temperature": 0}, timeout=300, trust_env=False)
+    assert "red kite" in answer.json()["choices"][0]["message"]["content"]
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(f"{server.base_url}/models", trust_env=False)
 
 
 def test_a_users_own_vllm_gives_the_taught_answer_and_our_log_probabilities(quantized, tmp_path):

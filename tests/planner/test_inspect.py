@@ -1,4 +1,4 @@
-"""Verdicts from configs and headers. test_oracle.py holds the rules to vLLM's own."""
+"""Verdicts from configs and headers. serving/test_oracle.py holds the rules to vLLM's own."""
 
 import json
 import shutil

@@ -1,6 +1,6 @@
 """Expected failures, in the three kinds that decide retries and the exit status.
 
-Every message passes through `redact`, which is also here, so that none shows a secret.
+Every `Problem` passes through `redact`, which is also here, so that none shows a secret.
 """
 
 import errno
@@ -15,6 +15,7 @@ T = TypeVar("T")
 PLANNING_PAUSES = (1, 3)
 MEMORY_REMEDY = "Lower `max_length`, or stop other work on this machine."
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")  # as torch words it
+
 _HIDDEN = "***"
 _SHORTEST_SECRET = 12  # a shorter value, such as `postgres`, may well be an ordinary word too
 _SECRET_NAME = re.compile(

@@ -18,6 +18,12 @@ from quantship.system.files import read_json
 from quantship.system.text import natural_order
 
 CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TRAINER_STATE = "trainer_state.json"  # transformers' Trainer writes it after the weights
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
+_INNER = ("default", "pissa_converted")
+
 _READ_KEYS = """peft_type peft_version r lora_alpha use_rslora use_dora rank_pattern alpha_pattern
 base_model_name_or_path revision init_lora_weights modules_to_save trainable_token_indices
 target_parameters ensure_weight_tying task_type""".split()
@@ -33,11 +39,6 @@ _CONVERT = (
     "Save it with PEFT's `path_initial_model_for_weight_conversion`. Or set `model` to the changed "
     "base that it was trained on, and `init_lora_weights` to true."
 )
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_TRAINER_STATE = "trainer_state.json"  # transformers' Trainer writes it after the weights
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
-_INNER = ("default", "pissa_converted")
 
 
 @dataclass(frozen=True)

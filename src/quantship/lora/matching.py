@@ -18,7 +18,7 @@ from quantship.system.text import listed, natural_order
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _FUSED = {"qkv_proj": _QKV, "W_pack": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}
-_Rows = tuple[int, int]
+
 # A raw state dict still has the adapter's name, such as `default`, after each role.
 _FACTOR = re.compile(
     r"(?P<module>.+?)(?P<nesting>(\.base_layer)*)\.lora_(?P<role>A|B|embedding_[AB]|magnitude_vector)"
@@ -28,11 +28,14 @@ _TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(\.d
 _WRAPPER = re.compile(
     r"\.(token_adapter|base_layer|original_module|modules_to_save(\.default)?)(?=\.)"
 )
-_Edits = Iterator[tuple[str, Edit]]
+
 # PEFT wraps a module's targeted parameters in the order that the module declares them.
 _DECLARED_ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj")
 _MARKED_TRANSPOSED = ("gpt_oss", "aria", "aria_text", "ergo")  # `is_transposed` in transformers
 _TRANSPOSED_ON_LOAD = ("qwen3_vl_moe", "qwen3_vl_moe_text")  # by some releases, and not by others
+
+_Rows = tuple[int, int]
+_Edits = Iterator[tuple[str, Edit]]
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,17 @@ from quantship.errors import RefusedError, refusal
 from quantship.lora.adapter import read_settings, run_folders
 from quantship.system.files import read_bytes, read_json
 
-_ARGUMENT_FILES = (
-    "args.json",
-    "sft_args.json",
-    "training_args.yaml",
-)  # ms-swift 3, 2, LLaMA-Factory
+# Those of ms-swift 3, ms-swift 2 and LLaMA-Factory.
+_ARGUMENT_FILES = ("args.json", "sft_args.json", "training_args.yaml")
 _BASE_KEYS = ("model", "model_id_or_path", "model_name_or_path", "model_dir", "model_cache_dir")
 # What old PEFT releases listed in the adapter's README.
 _README_SETTING = re.compile(r"^- (load_in_[48]bit|bnb_4bit_\w+): (\w+)$", re.MULTILINE)
+
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
 _HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
 _MODELSCOPE_CACHE = re.compile(r"modelscope/(?:hub/)?(?:models/)?([\w.-]+)/([\w.-]+)$")
 _QUANTIZED_NAME = re.compile(r"gptq|bnb|int[48]|[48]-?bit|fp8|w[48]a(8|16)", re.IGNORECASE)
+
 _SUFFIXES = ("jsonl", "json", "csv", "parquet", "txt")
 _TRAINING_KEYS = ("dataset", "custom_train_dataset_path", "train_file")
 _HELD_OUT_KEYS = ("val_dataset", "eval_dataset", "custom_val_dataset_path", "validation_file")

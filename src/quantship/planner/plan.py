@@ -41,7 +41,7 @@ class PlannedStep:
 
     @property
     def keyed_ancestors(self) -> tuple[str, ...]:
-        """The ancestors whose keys are part of its own. A publish records them all."""
+        """The ancestors whose keys are part of this step's. For a publish, that is all of them."""
         step = self.spec.step
         if not step.reads_ancestors:
             return ()

@@ -36,6 +36,8 @@ class SmokeTest:
 
 @dataclass(frozen=True)
 class SmokeResult:
+    """What a smoke test measured, and the faults that it found in the replies."""
+
     metrics: Mapping[str, Any]
     problems: Sequence[Problem]
     logprob_gaps: Mapping[str, float] = field(default_factory=dict)  # by probe, for the step's gate

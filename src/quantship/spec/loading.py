@@ -22,11 +22,14 @@ from quantship.system.text import natural_order, suggestion
 
 _DEPLOYED = {"name", "schedule", "trigger", "steps"}
 _FOR_ANCHORS = ("x-", ".")  # top-level keys that only hold what aliases refer to
+
 M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class StepSpec:
+    """One step of a spec: its place in the graph, its kind and its validated options."""
+
     node: Node
     step: Step[Any]
     options: Options
@@ -41,6 +44,8 @@ class StepSpec:
 
 @dataclass(frozen=True)
 class Spec:
+    """A validated spec."""
+
     path: Path
     name: str
     model: str | None  # an absolute folder, or a hub name

@@ -21,13 +21,14 @@ _CREDENTIALS = (
     "Check the name, and the credentials in the environment: HF_TOKEN for the hub, or "
     "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL for S3."
 )
+
+MAX_DATASET_ROWS = 10_000
 NEWEST_CHECKPOINTS = 3  # enough to step back past those that are still being uploaded
 _STAMPS = ("size", "ETag", "etag", "blob_id", "generation", "mtime", "LastModified")
 _CHECKPOINT = re.compile(r"((?:.*/)?)checkpoint-(\d+)/")
 _FOR_TRAINING_ONLY = re.compile(
     r"(^|/)(optimizer|scheduler|scaler|rng_state|global_step\d+/|events\.out\.|\.)"
 )
-MAX_DATASET_ROWS = 10_000
 
 
 def is_url(text: object) -> bool:

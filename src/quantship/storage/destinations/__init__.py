@@ -16,9 +16,8 @@ def open_destination(
     if isinstance(to, Path):
         return LocalFolder(to, digests or Digests(None))
     if to.startswith(HUB):
-        from quantship.storage.destinations.hub import (
-            HubRepository,  # costs as much as a local plan
-        )
+        # Importing the hub's client costs as much as a whole local plan.
+        from quantship.storage.destinations.hub import HubRepository
 
         return HubRepository(to, private)
     return Bucket(to)

@@ -98,7 +98,15 @@ def save_model(model, folder, dtype=torch.float16, **options):
 
 
 def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return _in_float32(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval())
+
+
+def _in_float32(model):
+    """Keep bitsandbytes from the bfloat16 kernel that it changes to on a CPU that has one."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def train(model, conversations, steps, learning_rate):
@@ -146,10 +154,12 @@ def edit_json(file, **changes):
 
 
 def load_4_bit(folder, **options):
+    """The model as bitsandbytes quantizes it on loading, with float32 arithmetic on every CPU."""
     settings = BitsAndBytesConfig(load_in_4bit=True, **options)
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=settings, dtype=torch.float32, device_map="cpu"
     )
+    return _in_float32(model)
 
 
 MINICPM_V_CONFIG = SHAPE | {

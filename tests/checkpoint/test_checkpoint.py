@@ -1,15 +1,19 @@
 import hashlib
+import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from quantship.checkpoint import writer
 from quantship.checkpoint.bits import pack_bits, unpack_bits
-from quantship.checkpoint.description import describe
-from quantship.checkpoint.folder import local_folder
+from quantship.checkpoint.description import ModelInfo, describe
+from quantship.checkpoint.folder import local_folder, locate_tensors
+from quantship.checkpoint.headers import DTYPES, TensorInfo
 from quantship.checkpoint.reader import Checkpoint
 from quantship.checkpoint.writer import write_checkpoint
 from quantship.errors import RefusedError
@@ -93,3 +97,50 @@ def test_packing_is_a_little_endian_bit_stream(bits, data):
     stream = sum(value << bits * position for position, value in enumerate(values))
     assert int.from_bytes(words.numpy().tobytes(), "little") == stream
     assert unpack_bits(words, bits, len(values)).tolist() == [values]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+@given(
+    kinds=st.lists(st.tuples(st.sampled_from(sorted(DTYPES)), st.integers(0, 9)), min_size=1),
+    shard_bytes=st.sampled_from([64, 10**9]),
+)
+def test_tensors_are_aligned_and_still_asked_for_in_order(tmp_path_factory, kinds, shard_bytes):
+    values = {
+        f"layers.{n}.weight": (torch.arange(count) + n).to(getattr(torch, dtype))
+        for n, (dtype, count) in enumerate(kinds)
+    }
+    planned = {name: TensorInfo(d, (n,)) for name, (d, n) in zip(values, kinds, strict=True)}
+    folder, asked = tmp_path_factory.mktemp("aligned"), []
+
+    def produce(name):
+        asked.append(name)
+        return values[name]
+
+    model = ModelInfo("odd", {}, planned, {})
+    digests = write_checkpoint(folder, model, produce, shard_bytes=shard_bytes)
+    assert asked == list(values)
+    for stored in locate_tensors(local_folder(folder)).values():
+        assert stored.offset % DTYPES[stored.info.dtype][1] == 0
+    found = {}
+    for name, digest in digests.items():
+        assert hashlib.sha256((folder / name).read_bytes()).hexdigest() == digest
+        found |= load_file(folder / name)  # which refuses a file with a hole
+    assert {n: t.tolist() for n, t in found.items()} == {n: t.tolist() for n, t in values.items()}
+
+
+@pytest.mark.parametrize("count", [1024, 1023], ids=["in place", "moved to the end"])
+def test_the_writer_holds_only_its_backlog(tmp_path, monkeypatch, count):
+    monkeypatch.setattr(writer, "BACKLOG_BYTES", 4096)
+    planned = {f"layers.{n}.weight": TensorInfo("uint8", (count,)) for n in range(100)}
+    planned["scale"] = TensorInfo("float32", (1,))
+    made, most = [], 0
+
+    def produce(name):
+        nonlocal most
+        most = max(most, sum(array() is not None for array in made))
+        array = np.ones(planned[name].shape, planned[name].dtype)
+        made.append(weakref.ref(array))
+        return torch.from_numpy(array)
+
+    write_checkpoint(tmp_path, ModelInfo("many", {}, planned, {}), produce)
+    assert 1 <= most <= 4 + 2  # each thread may not yet have let go of its last one

@@ -6,15 +6,17 @@ header goes first and each tensor follows as soon as it is made.
 
 import hashlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.folder import CONFIG, INDEX, WEIGHTS
-from quantship.checkpoint.headers import FLOATS, TensorInfo, encode_header
+from quantship.checkpoint.headers import DTYPES, FLOATS, TensorInfo, encode_header
 from quantship.errors import refusal
 from quantship.progress import Progress, silent
 from quantship.system.files import write_json
@@ -22,12 +24,13 @@ from quantship.system.machine import reuse_freed_memory
 from quantship.system.text import natural_order
 
 SHARD_BYTES = 5 * 10**9
+BACKLOG_BYTES = 64 * 2**20  # made, and not yet both hashed and written
 
 
 def rewrite_checkpoint(
     folder: Path, model: ModelInfo, produce: Callable[[str], torch.Tensor], progress: Progress
 ) -> dict[str, str]:
-    """For a step whose arithmetic is light, and which is bound by hashing and writing instead."""
+    """`write_checkpoint` for a step of light arithmetic: it leaves cores to hash and to write."""
     threads = torch.get_num_threads()
     reuse_freed_memory()
     torch.set_num_threads(max(1, threads - 2))
@@ -53,17 +56,15 @@ def write_checkpoint(
 
     written, total = 0, model.size
 
-    def contents(tensors: Mapping[str, TensorInfo]) -> Iterator[memoryview]:
+    def contents(name: str) -> memoryview:
         nonlocal written
-        yield memoryview(encode_header(dict(tensors)))
-        for name, info in tensors.items():
-            progress("writing tensors", written, total)
-            tensor = _conform(name, produce(name), info)
-            yield tensor.flatten().view(torch.uint8).numpy().data
-            written += info.size
+        progress("writing tensors", written, total)
+        tensor = _conform(name, produce(name), model.tensors[name])
+        written += model.tensors[name].size
+        return tensor.flatten().view(torch.uint8).numpy().data
 
     shards = _shard(model.tensors, shard_bytes)
-    digests = {file: _write(folder / file, contents(tensors)) for file, tensors in shards.items()}
+    digests = {file: _write(folder / file, tensors, contents) for file, tensors in shards.items()}
     if len(shards) > 1:
         weight_map = {name: file for file, tensors in shards.items() for name in tensors}
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
@@ -100,19 +101,59 @@ def _conform(name: str, tensor: torch.Tensor, info: TensorInfo) -> torch.Tensor:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """One pass and no temporary: NaN and infinity both show in the extremes."""
+    """Whether no value is NaN or infinite. Both show in the extremes, which take one pass."""
     return not tensor.numel() or all(map(torch.isfinite, torch.aminmax(tensor)))
 
 
-def _write(path: Path, pieces: Iterator[memoryview]) -> str:
-    """Hash and write each piece while the next one is being made."""
-    digest = hashlib.sha256()
-    pending: list[Future[object]] = []
-    with path.open("wb") as stream, ThreadPoolExecutor(2) as pool:
-        for piece in pieces:
-            for job in pending:
+def _aligned(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """The tensors in an order that starts each at a multiple of its element size.
+
+    The format allows no padding, so those that would put the next one out of step go last, the
+    widest type first. The others keep their order.
+    """
+    widths = {name: DTYPES[info.dtype][1] for name, info in tensors.items()}
+    widest = max(widths.values(), default=1)
+    order = sorted(tensors, key=lambda n: (1, -widths[n]) if tensors[n].size % widest else (0, 0))
+    return {name: tensors[name] for name in order}
+
+
+def _write(
+    path: Path, tensors: Mapping[str, TensorInfo], contents: Callable[[str], memoryview]
+) -> str:
+    """Write one shard and return its SHA-256. Threads hash and write while tensors are made."""
+    stored = _aligned(tensors)
+    header = encode_header(stored)
+    starts = accumulate((info.size for info in stored.values()), initial=len(header))
+    offsets = dict(zip(stored, starts, strict=False))
+    digest, hashed = hashlib.sha256(header), len(header)
+    backlog: deque[tuple[int, list[Future[None]]]] = deque()
+
+    def drain(limit: int) -> None:
+        """The newest tensor may stay whatever its size, or a large one would overlap nothing."""
+        while len(backlog) > 1 and sum(size for size, _ in backlog) > limit:
+            for job in backlog.popleft()[1]:
                 job.result()
-            pending = [pool.submit(stream.write, piece), pool.submit(digest.update, piece)]
-        for job in pending:
-            job.result()
+
+    with path.open("w+b") as stream:
+
+        def write(piece: memoryview, offset: int) -> None:
+            stream.seek(offset)
+            stream.write(piece)
+
+        stream.write(header)
+        with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as hasher:
+            for name in tensors:
+                piece = contents(name)
+                jobs = [writer.submit(write, piece, offsets[name])]
+                if offsets[name] == hashed:
+                    jobs.append(hasher.submit(digest.update, piece))
+                    hashed += len(piece)
+                backlog.append((len(piece), jobs))
+                drain(BACKLOG_BYTES)
+            for _, jobs in backlog:
+                for job in jobs:
+                    job.result()
+        stream.seek(hashed)  # tensors that were moved to the end are read back, not held
+        while chunk := stream.read(2**20):
+            digest.update(chunk)
     return digest.hexdigest()

@@ -15,7 +15,7 @@ from prefect_ray.task_runners import RayTaskRunner
 
 from quantship.errors import Problem, TransientError, refusal
 from quantship.planner.plan import Plan, PlannedStep
-from quantship.system.machine import LOOPBACK, NO_TELEMETRY
+from quantship.system.machine import LOOPBACK, NO_TELEMETRY, PCI_ORDER
 from quantship.tasks.step import Trail, task_for
 
 
@@ -28,7 +28,7 @@ def connected(
         "address": plan.spec.runner.ray,  # here, because the task runner takes `auto` for none
         "log_to_driver": False,
         "logging_level": logging.ERROR,
-        "runtime_env": {"env_vars": NO_TELEMETRY},
+        "runtime_env": {"env_vars": NO_TELEMETRY | PCI_ORDER},  # Ray numbers GPUs in that order
     }
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its news where JSON goes
@@ -43,6 +43,7 @@ def connected(
 
         def submit(step: PlannedStep, parameters: dict[str, Any]) -> PrefectFuture[Trail]:
             # Ray's own retries cover the loss of a node, which takes Prefect's with it.
+            # A step sees only the GPUs that Ray gave it, so it finds no spare ones.
             needs = {"num_gpus": step.checked.gpus.count, "max_retries": step.spec.retries}
             with remote_options(**needs):
                 future: PrefectFuture[Trail] = runner.submit(task_for(step), parameters)
@@ -52,7 +53,10 @@ def connected(
 
 
 def _check_cluster(plan: Plan, nodes: list[dict[str, Any]]) -> None:
-    """With `runner.gpus` set we trust it, since an autoscaler may have no such node up yet."""
+    """Refuse a cluster that cannot run the plan.
+
+    `runner.gpus` is trusted when it is set, since an autoscaler may have no such node up yet.
+    """
     assert plan.spec.runner
     offered = int(max(node["Resources"].get("GPU", 0) for node in nodes))
     needed = max(step.checked.gpus.count for step in plan.steps.values())

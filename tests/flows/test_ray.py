@@ -1,7 +1,6 @@
 """Two real Ray nodes. Ray probes its surroundings, so they get a network with only loopback."""
 
 import json
-import os
 import secrets
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 
 from quantship.system.processes import guarded
 
+from support.gpus import Card, fake_cuda_build, fake_gpus
 from support.project import (
     MERGE,
     PUBLISH,
@@ -43,9 +43,8 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
     require_namespaces()
     project.write(MERGE, QUANTIZE)
     expected = project.weights(project.run("--store", tmp_path / "unbroken")["quantize"])
-    (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A (UUID: GPU-aa)'\n")
-    smi.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    fake_gpus(tmp_path, monkeypatch, [Card("GPU-aa")])
+    fake_cuda_build(tmp_path, monkeypatch, steps_on_cpu=True)
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     project.write(

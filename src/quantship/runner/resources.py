@@ -7,7 +7,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -17,7 +17,15 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from quantship.errors import refusal
 from quantship.steps.common.contract import Gpus
 from quantship.system.files import is_locked, try_lock
-from quantship.system.machine import cache_folder, total_memory, visible_gpus
+from quantship.system.machine import (
+    PCI_ORDER,
+    VISIBLE,
+    Gpu,
+    cache_folder,
+    most_for_one_step,
+    total_memory,
+    visible_gpus,
+)
 from quantship.system.text import size_text
 
 POLL_SECONDS = 0.2
@@ -34,39 +42,53 @@ def memory_budget() -> int:
 
 @contextmanager
 def reserved(memory: int, gpus: Gpus, waiting: Callable[[str], None]) -> Iterator[dict[str, str]]:
-    """Gives the step's environment variables. All is taken at once, so none can deadlock."""
+    """Wait for a step's memory and GPUs, and hold them. Gives its environment variables.
+
+    All is taken at once, so no two steps can deadlock.
+    """
     folder = Path(os.environ.get("QUANTSHIP_LOCKS") or cache_folder() / socket.gethostname())
     folder.mkdir(parents=True, exist_ok=True)
-    visible = visible_gpus() if gpus.count else {}
-    if len(visible) < max(gpus.count, 1 + (-1 if gpus.pinned is None else gpus.pinned)):
+    visible = visible_gpus() if gpus.count else []
+    if most_for_one_step(visible) < gpus.count or (
+        gpus.count and len(visible) <= (gpus.pinned or 0)
+    ):
         cause = f"the step was planned with more GPUs than the {len(visible)} that are visible here"
         raise refusal(cause, socket.gethostname(), "Check `nvidia-smi`, and `runner.gpus`.")
     while True:
         with ExitStack() as held:
             with FileLock(folder / "admission.lock"):
                 devices = _lock_gpus(folder, visible, gpus, held)
-                is_admitted = len(devices) == gpus.count and _claim_memory(folder, memory, held)
+                is_admitted = len(devices) >= gpus.count and _claim_memory(folder, memory, held)
             if is_admitted:
-                chosen = devices and gpus.pinned is None
-                yield {"CUDA_VISIBLE_DEVICES": ",".join(devices)} if chosen else {}
+                # `cuda:N` counts among all the visible ones, so a pinned step is shown them all.
+                yield _showing(devices if gpus.pinned is None else visible)
                 return
         lacking = "a GPU" if len(devices) < gpus.count else f"{size_text(memory)} of memory"
         waiting(f"waiting for {lacking}")
         time.sleep(POLL_SECONDS)
 
 
-def _lock_gpus(folder: Path, visible: dict[str, str], gpus: Gpus, held: ExitStack) -> list[str]:
-    taken: list[str] = []
-    for name in list(visible) if gpus.pinned is None else [list(visible)[gpus.pinned]]:
-        if len(taken) < gpus.count and held.enter_context(
-            try_lock(folder / f"{visible[name]}.lock")
-        ):
-            taken.append(name)
+def _lock_gpus(folder: Path, visible: Sequence[Gpu], gpus: Gpus, held: ExitStack) -> list[Gpu]:
+    """Lock as many free GPUs as the step wants, the largest first. There may be too few."""
+    offered = visible if gpus.pinned is None else [visible[gpus.pinned]]
+    taken: list[Gpu] = []
+    for gpu in sorted(offered, key=lambda gpu: (gpu.is_mig, -gpu.memory)):
+        if len(taken) == gpus.count and not gpus.spare:
+            break
+        if gpu.is_mig and (taken or gpus.count > 1):  # an instance works alone
+            break
+        if held.enter_context(try_lock(folder / f"{gpu.uuid}.lock")):
+            taken.append(gpu)
     return taken
 
 
+def _showing(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The variables that make CUDA show these GPUs, in this order."""
+    return {VISIBLE: ",".join(gpu.selector for gpu in gpus), **PCI_ORDER} if gpus else {}
+
+
 def _claim_memory(folder: Path, needed: int, held: ExitStack) -> bool:
-    """A step that is over the budget by itself runs alone, since the estimate errs high."""
+    """Claim memory if it fits. A step over the whole budget runs alone: its estimate errs high."""
     claimed = 0
     for claim in folder.glob("memory-*.lock"):
         if is_locked(claim):

@@ -24,8 +24,11 @@ O = TypeVar("O", bound=Options)  # noqa: E741
 
 @dataclass(frozen=True)
 class Gpus:
-    count: int = 0
+    """The GPUs that a step has to itself while it runs."""
+
+    count: int = 0  # it waits for this many
     pinned: int | None = None  # its place among the visible ones, for `device: cuda:N`
+    spare: bool = False  # whether it then also takes every other one that is free
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.errors import refusal
 from quantship.model.families import Family
 from quantship.steps.common.contract import Gpus
-from quantship.system.machine import gpu_count
+from quantship.system.machine import VISIBLE, gpus_to_plan_with, most_for_one_step
 
 INTERPRETER_BYTES = 600 * 2**20  # Python with torch loaded
 
 
 def tensor_memory(model: ModelInfo) -> int:
-    """For a step that holds a few float32 copies of one tensor."""
+    """The memory of a step that holds a few float32 copies of one tensor."""
     largest = max(tensor.count for tensor in as_dense(model, model.dtype).tensors.values())
     return INTERPRETER_BYTES + 10 * largest
 
@@ -24,10 +24,30 @@ def block_memory(model: ModelInfo, family: Family, copies: int) -> int:
     )
 
 
-def gpus_for(device: str) -> Gpus:
-    """What a step with this `device` option has to itself."""
-    count, (kind, _, number) = gpu_count(), device.partition(":")
-    if kind == "cuda" and int(number or 0) >= count:
-        cause = f"`device: {device}` is not available: this machine shows {count} GPUs"
+def gpus_for(device: str, workers: int | None = 1) -> Gpus:
+    """What a step with these options has to itself: a GPU for each worker, if there are GPUs.
+
+    With `workers` of None, that is one GPU and all the spare ones.
+    """
+    if device == "cpu":  # asks nothing of the driver, so it works where that is broken
+        return Gpus()
+    gpus, number = gpus_to_plan_with(), device.partition(":")[2]
+    if device != "auto" and int(number or 0) >= len(gpus):
+        cause = f"`device: {device}` is not available: this machine shows {len(gpus)} GPUs"
         raise refusal(cause, remedy="Use `device: auto`, which takes a GPU when there is one.")
-    return Gpus(int(kind != "cpu" and count > 0), int(number) if number else None)
+    if not gpus:
+        return Gpus()
+    count, has_mig = workers or 1, any(gpu.is_mig for gpu in gpus)
+    if number and count > 1:
+        cause = f"`workers: {count}` needs {count} GPUs, and `device: {device}` names one"
+        raise refusal(cause, remedy=f"Write `device: cuda`, and choose the GPUs with {VISIBLE}.")
+    if number and int(number) and has_mig:
+        cause = f"`device: {device}` is not available: CUDA does not number MIG instances"
+        raise refusal(cause, remedy=f"Write `device: cuda`, and put its UUID in {VISIBLE}.")
+    if count > (most := most_for_one_step(gpus)):
+        limit = f"this machine shows {most}"
+        if has_mig:
+            limit = f"one step can have {most} here, since MIG instances cannot work together"
+        cause = f"`workers: {count}` needs {count} GPUs, and {limit}"
+        raise refusal(cause, remedy="Leave `workers` out, to use every GPU that is free.")
+    return Gpus(1, int(number)) if number else Gpus(count, spare=workers is None)

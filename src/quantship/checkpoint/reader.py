@@ -23,7 +23,7 @@ class DenseModel:
 
 
 def read_tensor(folder: Path, stored: StoredTensor) -> torch.Tensor:
-    """Read, not mapped: the pages of a mapped file would count against our memory until the end."""
+    """Read one tensor into fresh memory. A mapped file's pages would stay resident to the end."""
     octets = torch.empty(stored.span, dtype=torch.uint8)
     with (folder / stored.file).open("rb") as stream:
         stream.seek(stored.offset)

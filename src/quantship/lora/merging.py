@@ -17,7 +17,7 @@ from quantship.lora.edits import Edit, LowRank, NewRows, Offset, Replacement
 from quantship.lora.recipe import Recipe
 from quantship.lora.trainers import QLoraConfig
 
-WEIGHTS_IN_CACHE = 1 << 17
+WEIGHTS_IN_CACHE = 1 << 19
 ROWS_SAMPLED = 16  # of each tensor, to measure what rounding costs
 
 
@@ -39,8 +39,9 @@ class Rounding:
 
 
 def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -> DenseModel:
-    """Several adapters give base + sum of weight * (the base with that adapter alone - base).
+    """The base with the recipe's adapters folded in.
 
+    Several adapters give base + sum of weight * (the base with that adapter alone - base).
     With `rounding`, the weights are about to be written: they may come back in their final type.
     """
 
@@ -71,7 +72,7 @@ def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -
 
 
 def _is_plain(edits: Sequence[Edit], weight: torch.Tensor, recipe: Recipe, name: str) -> bool:
-    """One ordinary update, to a matrix that is already in the type to be written."""
+    """Whether this is one ordinary update, to a matrix already in the type to be written."""
     first, planned = edits[0], recipe.model.tensors[name]
     plain = isinstance(first, LowRank) and list(edits) == [
         LowRank(first.down, first.up, first.scale)
@@ -82,7 +83,7 @@ def _is_plain(edits: Sequence[Edit], weight: torch.Tensor, recipe: Recipe, name:
 def _merged_in_place(
     weight: torch.Tensor, folder: Path, edit: LowRank, rounding: Rounding
 ) -> torch.Tensor:
-    """The usual case, a few rows at a time, so that their float32 copy never leaves the cache."""
+    """Add one update a few rows at a time, so that their float32 copy never leaves the cache."""
     down, up = _read(folder, edit.down), _read(folder, edit.up)
     every = max(1, len(weight) // ROWS_SAMPLED)
     before = weight[::every].float()
@@ -131,7 +132,7 @@ def _changes(start: torch.Tensor, folder: Path, edit: Edit) -> bool:
 
 
 def _with_new_length(start: torch.Tensor, folder: Path, edits: Sequence[Edit]) -> torch.Tensor:
-    """For a resized vocabulary. New tokens start from the adapter's own rows."""
+    """The table at the adapter's vocabulary size. New tokens start from the adapter's own rows."""
     first = edits[0]
     if not isinstance(first, Replacement) or first.value.info.shape == start.shape:
         return start
@@ -141,7 +142,7 @@ def _with_new_length(start: torch.Tensor, folder: Path, edits: Sequence[Edit]) -
 
 
 def _edited(weight: torch.Tensor, folder: Path, edits: Sequence[Edit]) -> torch.Tensor:
-    """In place."""
+    """Apply the edits to `weight`, in place."""
     for edit in edits:
         match edit:
             case Replacement(value):
@@ -238,7 +239,7 @@ def _nearest(
 
 
 def _dynamic_levels() -> torch.Tensor:
-    """Its 8-bit type: seven decades, each cut into twice as many steps as the one below."""
+    """bitsandbytes' 8-bit levels: seven decades, each with twice the steps of the one below."""
     edges = [torch.linspace(0.1, 1, 2**decade + 1) for decade in range(7)]
     sizes = torch.cat([10 ** (n - 6) * ((e[1:] + e[:-1]) / 2) for n, e in enumerate(edges)])
     return torch.cat([-sizes, sizes, torch.tensor([0.0, 1.0])]).sort().values

@@ -133,7 +133,7 @@ def base_as_trained(options: Merge, stored: ModelInfo, base: DenseModel) -> Dens
 def fine_tune_and_base(
     options: Merge, stored: ModelInfo, base: DenseModel
 ) -> tuple[DenseModel, DenseModel]:
-    """In float32 and unrounded: with the adapters, and with the same tensors but no adapter."""
+    """The model with its adapters, and the same tensors without them: float32 and unrounded."""
     from quantship.lora.merging import merged
 
     recipe, trained_on = _recipe(options, stored), base_as_trained(options, stored, base)

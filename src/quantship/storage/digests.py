@@ -74,12 +74,12 @@ class Digests:
 
 
 def _memo(folder: Path, status: os.stat_result) -> Path:
-    """Named by inode, so it still holds after the folder around the file is renamed."""
+    """The file that remembers a digest. It is named by inode, to outlast a renamed folder."""
     return folder / f"{status.st_dev}-{status.st_ino}.json"
 
 
 def _signature(status: os.stat_result) -> list[int]:
-    """ctime is in it because `cp -p` and `rsync` can restore mtime, and nothing can restore it."""
+    """What changes when a file does. `cp -p` and `rsync` can restore mtime, but not ctime."""
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 

@@ -8,7 +8,8 @@ import subprocess
 import pytest
 import uv
 
-from support.installing import ROOT, install
+from support import models
+from support.installing import ROOT, floors, install, lock_with
 from support.project import MERGE, PUBLISH, statuses
 
 pytestmark = pytest.mark.slow
@@ -50,4 +51,32 @@ def test_an_installed_copy_runs_a_flow(repository, project, tmp_path, way):
     command = [environment / "bin" / "quantship", "run", "spec.yaml", "--json", "--store", "store"]
     steps = json.loads(call(*command, cwd=project.folder))["steps"]
     assert statuses(steps) == {"merge": "done", "evaluate": "done", "publish": "done"}
+    shutil.rmtree(environment)
+
+
+def test_the_oldest_supported_versions_merge_quantize_and_evaluate(repository, project, tmp_path):
+    oldest, environment = floors("torch", "transformers", "huggingface-hub"), tmp_path / "floors"
+    programs = install(environment, repository, locked=lock_with(oldest, tmp_path / "floors.lock"))
+    listed = call(uv.find_uv_bin(), "pip", "list", "-p", environment, "--format=json")
+    installed = {package["name"]: package["version"] for package in json.loads(listed)}
+    assert {name: installed[name].partition("+")[0] for name in oldest} == {
+        name: f"{version}.0" for name, version in oldest.items()
+    }
+
+    experts = models.save_model(models.make_model("qwen3_moe"), project.folder / "experts")
+    attention = models.random_adapter(models.load_model(experts), target_modules=["q_proj"])
+    attention.save_pretrained(project.folder / "experts-adapter")
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # this torch may not suit the driver
+    variables.pop("PYTHONPATH", None)
+    for model, adapter in (("base", "adapter"), ("experts", "experts-adapter")):
+        project.write(
+            MERGE | {"adapter": adapter},
+            {"uses": "quantize", "method": "gptq", "calibration": "calibration.jsonl"},
+            {"uses": "evaluate", "data": "heldout.jsonl"},
+            model=model,
+        )
+        command = [programs / "quantship", "run", "spec.yaml", "--direct", "--json", "--store", "s"]
+        steps = json.loads(call(*command, cwd=project.folder, env=variables))["steps"]
+        assert statuses(steps) == {"merge": "done", "quantize": "done", "evaluate": "done"}
+        assert 0 < steps["evaluate"]["metrics"]["kl"] < 0.1
     shutil.rmtree(environment)

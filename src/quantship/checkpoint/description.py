@@ -1,12 +1,15 @@
 """Everything about a checkpoint that can be known without reading its weights."""
 
+import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.conventions import is_conv1d, is_unbiased
-from quantship.checkpoint.folder import CONFIG, Folder, locate_tensors, side_files
+from quantship.checkpoint.folder import CONFIG, MANIFEST, Folder, locate_tensors, side_files
 from quantship.checkpoint.formats import recognize
 from quantship.checkpoint.headers import FLOATS, StoredTensor, TensorInfo
 from quantship.checkpoint.packed import Packing
@@ -15,7 +18,13 @@ from quantship.system.files import read_json
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")  # for an FP8 attention cache
-DEQUANTIZED_FROM = "dequantized_from"  # our one addition to a config: see ModelInfo.is_awq
+# Our two additions to a config. They stand at the top level, where loaders ignore what they do not
+# know, and not in `quantization_config`, which they parse.
+QUANTIZED_WITH = "quantized_with"  # the method that made the packed weights
+DEQUANTIZED_FROM = "dequantized_from"  # see ModelInfo.rescaled_by
+RESCALING = {"awq": "AWQ", "smoothquant": "SmoothQuant"}  # methods, and their names in prose
+UNKNOWN = "unknown"
+RECIPE = "recipe.yaml"  # llm-compressor's list of what it applied
 
 
 @dataclass(frozen=True)
@@ -30,16 +39,30 @@ class ModelInfo:
     warnings: tuple[str, ...] = ()
     is_merged: bool = False  # by an earlier step of the same plan
     declared: Mapping[str, Any] = field(default_factory=dict)  # its own account of its quantization
+    logged_method: str | None = None  # as the recipe or the manifest beside the weights has it
 
     @property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
     @property
-    def is_awq(self) -> bool:
-        """AWQ rescales channels, so even dequantized these are not the original's weights."""
-        packed = any(packing.format == "awq" for packing in self.packed.values())
-        return packed or self.config.get(DEQUANTIZED_FROM) == "awq"
+    def method(self) -> str | None:
+        """How the packed weights were made, by the best evidence. The format alone does not say."""
+        if not self.packed:
+            return None
+        if self.logged_method in RESCALING:  # first, since other tools carry our record along
+            return self.logged_method
+        recorded = self.config.get(QUANTIZED_WITH) or self.logged_method
+        return str(recorded or _declared_method(self.declared, self.packed))
+
+    @property
+    def rescaled_by(self) -> str | None:
+        """The method that rescaled its channels, now or in an ancestor; UNKNOWN if one may have.
+
+        Even dequantized, such weights are not the original's, and its adapters do not fit them.
+        """
+        evidence = (self.method, self.logged_method, self.config.get(DEQUANTIZED_FROM))
+        return next((method for method in (*RESCALING, UNKNOWN) if method in evidence), None)
 
     @property
     def dtype(self) -> str:
@@ -69,7 +92,59 @@ def describe(folder: Folder, stored: Mapping[str, StoredTensor] | None = None) -
     declared = read_declaration(folder, config)
     packed, warnings = recognize(tensors, declared, peek, folder.label)
     carried = {name: folder.path / name for name in side_files(folder)}
-    return ModelInfo(folder.label, config, tensors, carried, packed, warnings, declared=declared)
+    logged = (_published_method(folder) if packed else None) or _recipe_method(folder, declared)
+    model = ModelInfo(folder.label, config, tensors, carried, packed, warnings)
+    return replace(model, declared=declared, logged_method=logged)
+
+
+def _published_method(folder: Folder) -> str | None:
+    """The method in a published version's manifest, which older exports record nowhere else."""
+    if MANIFEST not in folder.names:
+        return None
+    with folder.open(MANIFEST) as stream:
+        text = stream.read()
+    with suppress(ValueError, KeyError, TypeError, AttributeError):  # another tool's manifest
+        steps = json.loads(text)["steps"].values()
+        methods = {step["options"]["method"] for step in steps if step["uses"] == "quantize"}
+        if len(methods) == 1:  # it also lists branches that only had to pass first
+            return str(methods.pop())
+    return None
+
+
+def _recipe_method(folder: Folder, declared: Mapping[str, Any]) -> str | None:
+    """The method in llm-compressor's recipe."""
+    if RECIPE not in folder.names:
+        return None
+    with folder.open(RECIPE) as stream:
+        text = stream.read().decode(errors="replace")
+    modifiers = {name.lower() for name in re.findall(r"^[ -]*(\w+)Modifier:", text, re.MULTILINE)}
+    if rescaling := next((method for method in RESCALING if method in modifiers), None):
+        return rescaling
+    # The file is carried along to later checkpoints. Only llm-compressor's own have this key.
+    if not modifiers or "kv_cache_scheme" not in declared:
+        return None
+    return next((method for method in ("gptq", "autoround") if method in modifiers), "rtn")
+
+
+def _declared_method(declared: Mapping[str, Any], packed: Mapping[str, Packing]) -> str:
+    """The method that a quantization config shows, or else that its format suggests."""
+    formats = {packing.format for packing in packed.values()}
+    if "autoround_version" in declared:
+        return "autoround"
+    if isinstance(method := declared.get("method"), str):  # GPTQModel's, beside its `format`
+        return method.lower()
+    if "awq" in formats:  # nearly always AutoAWQ's, and the safe guess for an older export of ours
+        return "awq"
+    if "gptq" in formats:
+        # Tools that only do GPTQ list its settings. Our older exports name just the format.
+        is_bare = "checkpoint_format" in declared and not {"damp_percent", "meta"} & declared.keys()
+        return UNKNOWN if is_bare else "gptq"
+    return UNKNOWN if "compressed-tensors" in formats else "rtn"
+
+
+def with_method(model: ModelInfo, method: str) -> ModelInfo:
+    """The same model, with a config that records the method that made its packed weights."""
+    return replace(model, config={**model.config, QUANTIZED_WITH: method})
 
 
 def read_declaration(folder: Folder, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,13 +176,15 @@ def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
         if tensor.dtype in FLOATS and tensor.dtype != kept:
             tensors[name] = replace(tensor, dtype=dtype)
     config = with_dtype(without_quantization(model.config), dtype)
-    if model.is_awq:
-        config[DEQUANTIZED_FROM] = "awq"
-    return replace(model, config=config, tensors=tensors, packed={}, warnings=(), declared={})
+    if model.rescaled_by:
+        config[DEQUANTIZED_FROM] = model.rescaled_by
+    dense = replace(model, config=config, tensors=tensors, packed={}, warnings=())
+    return replace(dense, declared={}, logged_method=None)
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
+    dropped = (*_QUANTIZATION_KEYS, QUANTIZED_WITH)
+    return {key: value for key, value in config.items() if key not in dropped}
 
 
 def with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import IO, Any
 import huggingface_hub as hf
 from huggingface_hub import constants, errors, utils
 
-from quantship.checkpoint.folder import Folder, local_folder, used_files
+from quantship.checkpoint.folder import MANIFEST, Folder, local_folder, used_files
 from quantship.errors import Problem, TransientError, refusal
 from quantship.progress import Progress, tracked
 
@@ -59,7 +59,7 @@ def remote_folder(model: HubModel) -> Folder:
         return io.BufferedReader(_RemoteFile(model, name), buffer_size=1 << 16)
 
     for name in model.names:
-        if "/" not in name and name.endswith(("config.json", ".index.json", ".jinja")):
+        if "/" not in name and name.endswith(("config.json", ".index.json", ".jinja", MANIFEST)):
             _fetch(model, name)
     return Folder(model.snapshot, model.names, open_file, model.repo)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from quantship.checkpoint.description import ModelInfo, describe
+from quantship.checkpoint.description import RESCALING, UNKNOWN, ModelInfo, describe
 from quantship.checkpoint.folder import CONFIG, local_folder
 from quantship.errors import RefusedError, refusal
 from quantship.lora.adapter import read_settings, run_folders
@@ -176,27 +176,35 @@ def base_warnings(adapter: Path, model: ModelInfo) -> Sequence[str]:
     if not names:
         return []
     name, given = names[0], _title(model.label)
-    was_awq, was_quantized = "awq" in _title(name), bool(_QUANTIZED_NAME.search(_title(name)))
-    is_awq = model.is_awq or (not model.packed and "awq" in given and was_awq)
-    certain = was_awq or bool(_HUB_NAME.fullmatch(name)) or given.startswith(_title(name))
+    was = next((method for method in RESCALING if method in _title(name)), None)
+    was_quantized = bool(_QUANTIZED_NAME.search(_title(name)))
+    now = was if was and was in given and not model.packed else model.rescaled_by
+    certain = bool(was or _HUB_NAME.fullmatch(name)) or given.startswith(_title(name))
     seen = None
     if Path(name).is_absolute() and _is_model(Path(name)):
         with suppress(RefusedError):
             seen = describe(local_folder(Path(name)))
     if seen:
-        was_awq, was_quantized, certain = seen.is_awq, bool(seen.packed), True
+        was, was_quantized, certain = seen.rescaled_by, bool(seen.packed), True
     elif _title(name) == given:
         return []
 
-    if was_awq != is_awq and certain:
-        kinds = ("an AWQ model", "is not") if was_awq else ("which is not AWQ", "is")
+    if was != now and certain and (method := RESCALING.get(was or "") or RESCALING.get(now or "")):
+        made, other = (name, model.label) if was in RESCALING else (model.label, name)
         raise refusal(
-            f"it was trained on {name}, {kinds[0]}, and {model.label} {kinds[1]}. AWQ rescales "
-            "channels, so the shapes would match and the result would be wrong",
+            f"it was trained on {name}. {made} was made with {method}, and nothing shows that "
+            f"{other} was. {method} rescales channels, so the shapes would match and the result "
+            "would be wrong",
             adapter,
             "Set `model` to the base it was trained on. If this is it, set `check_base: false`.",
         )
-    if was_awq != is_awq or (not is_awq and was_quantized != bool(model.packed)):
+    if was != now and UNKNOWN in (was, now):
+        silent = name if was == UNKNOWN else model.label
+        return [
+            f"the adapter was trained on {name}, whose weights may differ from {model.label}'s. "
+            f"{silent} does not record its method: if that was AWQ, the result will be wrong"
+        ]
+    if was != now or (not now and was_quantized != bool(model.packed)):
         return [f"the adapter was trained on {name}, whose weights may differ from {model.label}'s"]
     return []
 

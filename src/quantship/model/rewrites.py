@@ -22,7 +22,7 @@ BAICHUAN_1_VOCABULARY, BAICHUAN_13B_WIDTH = 64000, 5120
 _KEPT = (
     *("hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size", "initializer_range"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "dtype", "use_cache"),
-    *("tie_word_embeddings", "quantization_config", "dequantized_from"),
+    *("tie_word_embeddings", "quantization_config", "dequantized_from", "quantized_with"),
 )
 _QKV = tuple(f"self_attn.{role}_proj" for role in "qkv")
 _QWEN_BLOCK = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from quantship.checkpoint.description import ModelInfo, as_dense, without_quantization
+from quantship.checkpoint.description import ModelInfo, as_dense, with_method, without_quantization
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import DTYPES, FLOATS
 from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
@@ -244,4 +244,5 @@ def aligned_layout(checker: ShardChecker, repair: Repair) -> ModelInfo:
         for name, tensor in packed.tensors.items()
         if tensor.dtype in FLOATS and name not in tensors
     }
-    return replace(packed, tensors={**packed.tensors, **scales})
+    # A new format and declaration would lose, or misstate, the evidence of the method.
+    return with_method(replace(packed, tensors={**packed.tensors, **scales}), str(model.method))

@@ -16,6 +16,7 @@ from quantship.system import machine
 
 from support.gpus import TWO, Card, fake_cuda_build, fake_gpus, fake_nvidia_smi
 from support.project import MERGE, descendants, wait_for
+from support.steps import check_step
 
 HOLDER = """
 import time
@@ -254,6 +255,13 @@ def test_an_old_driver_serves_an_older_build_or_a_compatibility_library(tmp_path
     fake_gpus(tmp_path, monkeypatch, driver="535.183.01", cuda="13.0")
     monkeypatch.setattr(machine, "_library_cuda", lambda: 13)
     assert gpus_for("auto") == Gpus(1)
+
+
+def test_the_locked_vllm_needs_its_own_driver(inputs, tmp_path, monkeypatch):
+    fake_gpus(tmp_path, monkeypatch, driver="570.86.10", cuda="12.6")
+    with pytest.raises(RefusedError, match=r"vLLM \S+ needs driver 580, and this machine has 570"):
+        check_step("smoke", inputs / "base")
+    assert check_step("smoke", inputs / "base", command=["my-vllm"]).gpus == Gpus(1)
 
 
 @pytest.mark.parametrize("hidden", ["", "-1", "NoDevFiles"])

@@ -28,7 +28,7 @@ from quantship.steps.common.contract import CheckResult, Gpus, Job, Outcome, Ste
 from quantship.steps.common.locations import InputFile, beside_spec, spec_context
 from quantship.steps.common.options import OneOrMore, Options, Target, invalid
 from quantship.steps.common.resources import INTERPRETER_BYTES
-from quantship.system.machine import gpu_count
+from quantship.system.machine import gpu_count, require_driver
 from quantship.system.text import listed
 
 CPU_NOTE = (
@@ -89,6 +89,8 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     images = {f"image {n}": p.image for n, p in enumerate(options.prompts, 1) if p.image}
     check_tokenizable([Row(name, images=(image,)) for name, image in images.items()], model)
     gpus = gpu_count()
+    if gpus and not options.command:  # the locked vLLM is built for CUDA 13, whatever our torch is
+        require_driver(13, f"vLLM {VLLM_VERSION}", "Or give this step a `command` for your vLLM.")
     if not gpus and not options.command and (lacking := beyond_cpu_kernels(model)):
         cause = f"there is no GPU, and quantship's CPU kernels have no {lacking}"
         raise refusal(cause, remedy="Run this step on a machine with a GPU.")

@@ -278,6 +278,15 @@ def require_usable(gpus: Sequence[Gpu]) -> None:
         raise refusal(f"{gpu} cannot be used: {cause}", remedy=remedy)
 
 
+def require_driver(cuda: int, program: str, other_way: str) -> None:
+    """Refuse a driver that is too old for a program that brings its own CUDA."""
+    for gpu in gpus_to_plan_with():
+        if not _driver_runs(gpu, cuda):
+            needed = OLDEST_DRIVER[cuda]
+            cause = f"{program} needs driver {needed}, and this machine has {gpu.driver}"
+            raise refusal(cause, remedy=f"Install driver {needed} or newer. {other_way}")
+
+
 def gpus_to_plan_with() -> list[Gpu]:
     """The visible GPUs, refused unless they are usable; or those assumed of other machines."""
     if (assumed := _assumed_gpus.get()) is not None:

@@ -40,7 +40,7 @@ def save_adapter(model, folder):
 
 
 def largest_difference(one, other):
-    """Between two merged models, as a share of each tensor's norm."""
+    """The largest difference between two merged models, as a share of a tensor's norm."""
     ours, worst = Checkpoint(one), 0.0
     theirs = Checkpoint(other)
     for name in ours.info.tensors:
@@ -64,17 +64,25 @@ def compare(name, base, work, threads, repeats):
             runs[tool].append(measure(command, threads))
     seconds = {tool: statistics.median(r.seconds for r in runs[tool]) for tool in runs}
     rows = [
-        (tool, f"{s:.1f}", f"{seconds['PEFT'] / s:.1f}", f"{max(r.gib for r in runs[tool]):.2f}")
-        for tool, s in seconds.items()
+        (
+            tool,
+            f"{median:.1f}",
+            f"{min(r.seconds for r in runs[tool]):.1f} to {max(r.seconds for r in runs[tool]):.1f}",
+            f"{seconds['PEFT'] / median:.2f}",
+            f"{median / seconds['`cp`']:.2f}",
+            f"{max(r.gib for r in runs[tool]):.2f}",
+        )
+        for tool, median in seconds.items()
     ]
-    print_table(["Tool", "Seconds", "Times PEFT's speed", "Peak GiB"], rows)
+    header = ["Tool", "Seconds", "Range", "Times PEFT's speed", "Times a copy's time", "Peak GiB"]
+    print_table(header, rows)
     merged = Path(json.loads(runs["quantship"][-1].output)["steps"]["merge"]["checkpoint"])
     print(f"\nThe two results differ by at most {largest_difference(merged, out / 'peft'):.2%}.")
     shutil.rmtree(out)
 
 
 def depth(base, work, threads):
-    """The same width, with random weights."""
+    """Print the peak memory at two depths, for random weights of the same width."""
     peaks = []
     for layers in (2, 20):
         folder, config = work / str(layers), AutoConfig.from_pretrained(base)

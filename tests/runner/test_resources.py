@@ -261,7 +261,7 @@ def test_the_locked_vllm_needs_its_own_driver(inputs, tmp_path, monkeypatch):
     fake_gpus(tmp_path, monkeypatch, driver="570.86.10", cuda="12.6")
     with pytest.raises(RefusedError, match=r"vLLM \S+ needs driver 580, and this machine has 570"):
         check_step("smoke", inputs / "base")
-    assert check_step("smoke", inputs / "base", command=["my-vllm"]).gpus == Gpus(1)
+    assert check_step("smoke", inputs / "base", command=["sh"]).gpus == Gpus(1)
 
 
 @pytest.mark.parametrize("hidden", ["", "-1", "NoDevFiles"])

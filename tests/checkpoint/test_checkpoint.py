@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from quantship.checkpoint import writer
 from quantship.checkpoint.bits import pack_bits, unpack_bits
 from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.folder import local_folder, locate_tensors
@@ -129,8 +128,7 @@ def test_tensors_are_aligned_and_still_asked_for_in_order(tmp_path_factory, kind
 
 
 @pytest.mark.parametrize("count", [1024, 1023], ids=["in place", "moved to the end"])
-def test_the_writer_holds_only_its_backlog(tmp_path, monkeypatch, count):
-    monkeypatch.setattr(writer, "BACKLOG_BYTES", 4096)
+def test_the_writer_lets_go_of_each_tensor(tmp_path, count):
     planned = {f"layers.{n}.weight": TensorInfo("uint8", (count,)) for n in range(100)}
     planned["scale"] = TensorInfo("float32", (1,))
     made, most = [], 0
@@ -143,4 +141,4 @@ def test_the_writer_holds_only_its_backlog(tmp_path, monkeypatch, count):
         return torch.from_numpy(array)
 
     write_checkpoint(tmp_path, ModelInfo("many", {}, planned, {}), produce)
-    assert 1 <= most <= 4 + 2  # each thread may not yet have let go of its last one
+    assert 1 <= most <= 1 + 2  # each thread may not yet have let go of its last one

@@ -6,7 +6,6 @@ header goes first and each tensor follows as soon as it is made.
 
 import hashlib
 import shutil
-from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
@@ -24,7 +23,6 @@ from quantship.system.machine import reuse_freed_memory
 from quantship.system.text import natural_order
 
 SHARD_BYTES = 5 * 10**9
-BACKLOG_BYTES = 64 * 2**20  # made, and not yet both hashed and written
 
 
 def rewrite_checkpoint(
@@ -120,39 +118,30 @@ def _aligned(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
 def _write(
     path: Path, tensors: Mapping[str, TensorInfo], contents: Callable[[str], memoryview]
 ) -> str:
-    """Write one shard and return its SHA-256. Threads hash and write while tensors are made."""
+    """Write one shard and return its SHA-256. Each tensor goes out while the next is made."""
     stored = _aligned(tensors)
     header = encode_header(stored)
     starts = accumulate((info.size for info in stored.values()), initial=len(header))
     offsets = dict(zip(stored, starts, strict=False))
     digest, hashed = hashlib.sha256(header), len(header)
-    backlog: deque[tuple[int, list[Future[None]]]] = deque()
-
-    def drain(limit: int) -> None:
-        """The newest tensor may stay whatever its size, or a large one would overlap nothing."""
-        while len(backlog) > 1 and sum(size for size, _ in backlog) > limit:
-            for job in backlog.popleft()[1]:
-                job.result()
-
-    with path.open("w+b") as stream:
+    pending: list[Future[None]] = []
+    with path.open("w+b") as stream, ThreadPoolExecutor(2) as pool:
 
         def write(piece: memoryview, offset: int) -> None:
             stream.seek(offset)
             stream.write(piece)
 
         stream.write(header)
-        with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as hasher:
-            for name in tensors:
-                piece = contents(name)
-                jobs = [writer.submit(write, piece, offsets[name])]
-                if offsets[name] == hashed:
-                    jobs.append(hasher.submit(digest.update, piece))
-                    hashed += len(piece)
-                backlog.append((len(piece), jobs))
-                drain(BACKLOG_BYTES)
-            for _, jobs in backlog:
-                for job in jobs:
-                    job.result()
+        for name in tensors:
+            piece = contents(name)
+            for job in pending:
+                job.result()
+            pending = [pool.submit(write, piece, offsets[name])]
+            if offsets[name] == hashed:
+                pending.append(pool.submit(digest.update, piece))
+                hashed += len(piece)
+        for job in pending:
+            job.result()
         stream.seek(hashed)  # tensors that were moved to the end are read back, not held
         while chunk := stream.read(2**20):
             digest.update(chunk)

@@ -6,14 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import yaml
 
-from quantship.system.machine import NO_TELEMETRY
+from quantship.system.machine import NO_TELEMETRY, visible_gpus
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,39 @@ class Measured:
     seconds: float
     gib: float  # the peak of resident memory, summed over the process and its descendants
     output: str
+    gpu_gib: float = 0.0  # the peak over all GPUs, above what was in use at the start
 
 
-def measure(command, threads, cwd=None):
-    variables = os.environ | NO_TELEMETRY | {"OMP_NUM_THREADS": str(threads)}
+@contextmanager
+def watching_gpus():
+    """Gives a list, which afterwards holds the MiB in use on all GPUs at each moment."""
+    totals = []
+    if not (gpus := visible_gpus()):
+        yield totals
+        return
+    cards = sorted({str(gpu.index) for gpu in gpus})
+    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", f"--id={','.join(cards)}"]
+    totals.append(sum(map(int, subprocess.check_output(["nvidia-smi", *query]).split())))
+    with tempfile.TemporaryFile() as log:
+        with subprocess.Popen(["nvidia-smi", *query, "--loop-ms=100"], stdout=log) as watcher:
+            try:
+                yield totals
+            finally:
+                watcher.terminate()
+        log.seek(0)
+        used = list(map(int, log.read().split()))
+    totals += [sum(used[n : n + len(cards)]) for n in range(0, len(used), len(cards))]
+
+
+def measure(command, threads, cwd=None, **settings):
+    """With no `threads`, the program chooses. `settings` are more environment variables."""
+    with watching_gpus() as used:
+        variables = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        run = _measure(command, cwd, os.environ | NO_TELEMETRY | variables | settings)
+    return replace(run, gpu_gib=(max(used) - used[0]) / 1024) if used else run
+
+
+def _measure(command, cwd, variables):
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     os.sync()  # so that nobody pays for the last run's writes
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:

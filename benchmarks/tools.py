@@ -5,10 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
+import torch
 import uv
 from measure import measure, quantship
 
@@ -16,12 +17,15 @@ from quantship.checkpoint.reader import Checkpoint
 from quantship.data.rows import read_rows
 from quantship.data.tokens import Encoder
 from quantship.evaluation.fidelity import compare
+from quantship.model.device import choose_device
+from quantship.model.hardware import hardware_for
 from quantship.model.streamed import StreamedModel
-from quantship.model.workspace import Workspace, choose_device
+from quantship.model.workspace import Workspace
 from quantship.system.machine import cache_folder
 
 PEERS = {
     "llmcompressor": ["llmcompressor==0.15.0"],
+    "autoround": ["auto-round==0.16.1"],
     "gptqmodel": ["gptqmodel==7.6.0"],
     "autoawq": ["autoawq==0.2.9", "transformers==4.51.3", "datasets>=3.6"],
 }
@@ -32,6 +36,7 @@ class Result:
     folder: Path
     seconds: float
     gib: float
+    gpu_gib: float
 
 
 def peer_python(name):
@@ -51,31 +56,41 @@ def peer_python(name):
 @dataclass(frozen=True)
 class Bench:
     work: Path
-    threads: int
+    threads: int | None
+    group_size: int = 64
+    variables: dict = field(default_factory=dict)  # for quantship's environment
 
     def folder(self):
         return Path(tempfile.mkdtemp(dir=self.work)) / "out"
 
-    def peer(self, name, model, rows, setting):
+    def peer(self, name, model, rows, *settings):
         output, script = self.folder(), Path(__file__).parent / "peers" / f"run_{name}.py"
         run = measure(
-            [peer_python(name), script, model, rows, output, setting], self.threads, output.parent
+            [peer_python(name), script, model, rows, output, *settings], self.threads, output.parent
         )
-        return Result(output, run.seconds, run.gib)
+        return Result(output, run.seconds, run.gib, run.gpu_gib)
+
+    def llmcompressor(self, model, rows, grid):
+        """In its faster type: the model's own where the hardware has instructions for it."""
+        served = getattr(torch, Checkpoint(model).info.dtype)
+        dtype = hardware_for(choose_device("auto")).compute_dtype(served)
+        settings = (grid, str(dtype).removeprefix("torch."), self.group_size)
+        return self.peer("llmcompressor", model, rows, *settings)
 
     def steps(self, model, *steps):
-        run = measure(quantship(self.folder(), model, *steps), self.threads)
+        run = measure(quantship(self.folder(), model, *steps), self.threads, **self.variables)
         *_, last = json.loads(run.output)["steps"].values()
-        return Result(Path(last["checkpoint"]), run.seconds, run.gib)
+        return Result(Path(last["checkpoint"]), run.seconds, run.gib, run.gpu_gib)
 
     def ours(self, model, rows, method, effort, grid="asymmetric"):
         options = {
             "method": method,
             "effort": effort,
-            "group_size": 64,
+            "group_size": self.group_size,
             "symmetric": grid == "symmetric",
         }
-        step = {"uses": "quantize", "format": "compressed-tensors", "calibration": str(rows)}
+        whole = {"data": str(rows), "samples": len(rows.read_text().splitlines())}
+        step = {"uses": "quantize", "format": "compressed-tensors", "calibration": whole}
         return self.steps(model, step | options)
 
     def score(self, folder, reference, heldout, base=None):

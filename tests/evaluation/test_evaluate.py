@@ -4,6 +4,7 @@ from peft import PeftModel
 
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import FailedError, RefusedError
+from quantship.model.hardware import Cpu
 
 from support import models
 from support.steps import run_step
@@ -72,3 +73,36 @@ def test_rows_that_the_adapter_does_not_touch_cannot_prove_retention(inputs, tmp
     assert "cannot be measured" in run_step("evaluate", merged, tmp_path, data=data).notes
     with pytest.raises(RefusedError, match="cannot be measured"):
         run_step("evaluate", merged, tmp_path, data=data, require={"min_retention": 0.9})
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    def switch():
+        monkeypatch.setattr(Cpu, "is_gpu", True)
+        monkeypatch.setattr(Cpu, "compute_dtype", lambda *_: torch.bfloat16)
+
+    return switch
+
+
+def test_16_bits_give_the_figures_of_float32(tmp_path, as_on_a_gpu):
+    base = models.save_model(models.make_model(), tmp_path / "base", torch.bfloat16)
+    models.random_adapter(models.load_model(base)).save_pretrained(tmp_path / "adapter")
+    merged = run_step("merge", base, tmp_path, adapter=tmp_path / "adapter")
+    rounded = run_step("quantize", merged, tmp_path, method="rtn")
+    data = models.write_rows(
+        tmp_path / "rows", [{"input_ids": r} for r in models.token_rows(32).tolist()]
+    )
+    options = {"data": data, "require": {"min_top1": None}}
+    exact = run_step("evaluate", rounded, tmp_path, **options).metrics
+    as_on_a_gpu()
+    quick = run_step("evaluate", rounded, tmp_path, **options).metrics
+    assert (exact["compute_dtype"], quick["compute_dtype"]) == ("float32", "bfloat16")
+    for name in ("kl", "base_kl", "perplexity", "retention"):
+        assert quick[name] == pytest.approx(exact[name], rel=0.03), name
+
+
+def test_models_too_close_for_16_bits_are_compared_in_float32(inputs, tmp_path, as_on_a_gpu):
+    rounded = run_step("quantize", inputs / "base", tmp_path, method="rtn", bits=8)
+    exact = run_step("evaluate", rounded, tmp_path, data=inputs / "heldout.jsonl").metrics
+    as_on_a_gpu()
+    assert run_step("evaluate", rounded, tmp_path, data=inputs / "heldout.jsonl").metrics == exact

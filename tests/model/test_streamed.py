@@ -1,14 +1,12 @@
-import gc
-
 import pytest
 import torch
 
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
 from quantship.evaluation.fidelity import token_log_probabilities
-from quantship.model.batches import TokenRow
-from quantship.model.streamed import StreamedModel
-from quantship.model.workspace import Workspace, choose_device
+from quantship.model.batches import TokenRow, make_batches
+from quantship.model.streamed import StreamedModel, round_at_random
+from quantship.model.workspace import Workspace
 
 from support import models
 
@@ -41,23 +39,22 @@ def test_tensors_that_do_not_fit_the_config_are_refused(tmp_path):
         StreamedModel(Checkpoint(folder).dense(), Workspace(CPU, tmp_path))
 
 
-def test_activations_spill_past_the_budget_and_give_their_space_back(tmp_path):
-    tensors = torch.randn(3, 10, 25)
-    workspace = Workspace(CPU, tmp_path, budget=2500)
-    kept = [workspace.keep(tensor) for tensor in tensors]
-    assert len(list(tmp_path.iterdir())) == 1
-    assert torch.equal(torch.stack([fetch() for fetch in kept]), tensors)
-    del kept
-    gc.collect()
-    again = workspace.keep(tensors[0])
-    assert not list(tmp_path.iterdir())
-    assert torch.equal(again(), tensors[0])
+def test_random_rounding_keeps_an_update_that_plain_rounding_erases():
+    torch.manual_seed(0)
+    base = torch.randn(200, 500).bfloat16().float()
+    update = base.abs() * torch.randn_like(base).sign() * 2**-11
+
+    def kept(rounded):
+        return ((rounded - base) * update).sum() / update.square().sum()
+
+    assert kept((base + update).bfloat16()) == 0
+    assert kept(round_at_random(base + update, torch.bfloat16)) == pytest.approx(1, abs=0.05)
+    assert torch.equal(round_at_random(base, torch.bfloat16), base.bfloat16())
 
 
-@pytest.mark.parametrize(("available", "expected"), [(True, "cuda"), (False, "cpu")])
-def test_auto_takes_cuda_when_there_is_one(monkeypatch, available, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(available))
-    assert choose_device("auto").type == expected
-    with pytest.raises(RefusedError, match="not available"):
-        choose_device("cuda:1")
+def test_batches_are_bounded_and_large_ones_are_hardly_padded():
+    rows = [TokenRow((1,) * length, "") for length in range(20, 1000, 7)]
+    batches = make_batches(rows, CPU, 16384)
+    assert sorted(n for batch in batches for n in batch.numbers) == list(range(len(rows)))
+    assert max(batch.ids.numel() for batch in batches) <= 16384
+    assert sum(b.ids.numel() for b in batches) < 1.15 * sum(len(row.ids) for row in rows)

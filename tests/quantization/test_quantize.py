@@ -2,34 +2,39 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from quantship.checkpoint.packed import Scheme
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.rows import read_rows, sample_rows
 from quantship.data.tokens import Encoder
 from quantship.errors import FailedError, RefusedError
-from quantship.model import batches, workspace
-from quantship.model.batches import TokenRow, make_batches
+from quantship.model import hardware, workspace
+from quantship.model.batches import TokenRow
 from quantship.model.streamed import StreamedModel
+from quantship.progress import silent
+from quantship.quantization import calibration, experts
+from quantship.quantization.export import export
+from quantship.quantization.grid import Grid
+from quantship.quantization.ops import TORCH_OPS
+from quantship.quantization.rtn import round_blocks
+from quantship.quantization.solver import Solver
 from quantship.quantization.stream import Stream
+from quantship.steps import quantize
 
 from support import models
-from support.steps import run_step
+from support.steps import check_step, run_step
 
 NO_LIMITS = dict.fromkeys(["max_kl", "min_top1", "max_perplexity_ratio", "min_retention"])
-
-
-def ids_file(path, rows):
-    return models.write_rows(path, [{"input_ids": row.tolist()} for row in rows])
-
-
-def weights(ran):
-    return (ran.path / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("family", models.TEXT_FAMILIES)
 def test_best_beats_fast_beats_rounding(tmp_path, family):
     base = models.save_model(models.make_model(family), tmp_path / "base")
-    calibration = ids_file(tmp_path / "calibration", models.token_rows(48, 32, vocabulary=40))
-    heldout = ids_file(tmp_path / "heldout", models.token_rows(16, 32, seed=1, vocabulary=40))
+    calibration = models.write_ids(
+        tmp_path / "calibration", models.token_rows(48, 32, vocabulary=40)
+    )
+    heldout = models.write_ids(
+        tmp_path / "heldout", models.token_rows(16, 32, seed=1, vocabulary=40)
+    )
 
     def kl(**options):
         quantized = run_step("quantize", base, tmp_path, **options)
@@ -49,7 +54,7 @@ def test_awq_scaling_changes_nothing_but_the_rounding(tmp_path, family):
         ):
             parameter.data[3::17] *= 5
     base = models.save_model(model, tmp_path / "base")
-    rows = ids_file(tmp_path / "rows", models.token_rows(32, 32))
+    rows = models.write_ids(tmp_path / "rows", models.token_rows(32, 32))
 
     def kl(**options):
         ran = run_step("quantize", base, tmp_path, format="compressed-tensors", **options)
@@ -66,9 +71,8 @@ def test_stages_see_the_true_inputs_and_no_linear_runs_twice(tmp_path, family):
     base = Checkpoint(models.save_model(models.make_model(family), tmp_path))
     space = workspace.Workspace(torch.device("cpu"), tmp_path)
     model = StreamedModel(base.dense(), space)
-    hidden, calls = model.embed(
-        make_batches([TokenRow(tuple(r), "") for r in models.token_rows().tolist()], space.device)
-    )
+    rows = [TokenRow(tuple(ids), "") for ids in models.token_rows().tolist()]
+    hidden, calls = model.embed(model.batches(rows))
     block, seen = model.block(0), {}
     for name, module in block.named_modules():
         if isinstance(module, torch.nn.Linear):
@@ -80,8 +84,8 @@ def test_stages_see_the_true_inputs_and_no_linear_runs_twice(tmp_path, family):
     stream = Stream(block, hidden, calls[0], space)
     for sublayer in model.family.sublayers:
         for path in (sublayer.input_paths[0], sublayer.output_path):
-            (arrival,) = stream.arrivals(sublayer, path)
-            assert torch.equal(arrival.inputs, seen[path][0])
+            (captured,) = stream.capture(sublayer, path)
+            assert torch.equal(captured.inputs, seen[path][0])
         stream.finish(sublayer)
     stream.advance()
     assert torch.equal(hidden[0](), expected)
@@ -111,25 +115,106 @@ def test_chats_are_calibrated_through_the_template(inputs):
     )
 
 
-def test_long_rows_are_cut_and_padding_is_never_counted(inputs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_long_rows_are_cut_and_padding_is_never_counted(tmp_path, monkeypatch, family):
+    base, counted = models.save_model(models.make_model(family), tmp_path / "base"), []
+    solve = Solver.solve
+
+    def noting(self, weight, seen, *rest):
+        counted.append((seen.tokens.sum().item(), seen.hessian.clone()))
+        return solve(self, weight, seen, *rest)
+
+    monkeypatch.setattr(Solver, "solve", noting)
     rows = [models.token_rows(1, length, seed=length)[0] for length in (7, 90, 40, 33)]
-    calibration = {"data": ids_file(tmp_path / "rows", rows), "max_length": 64}
-    padded = run_step("quantize", inputs / "base", tmp_path, calibration=calibration)
+    calibration = {"data": models.write_ids(tmp_path / "rows", rows), "max_length": 64}
+    padded = run_step("quantize", base, tmp_path, calibration=calibration)
     assert padded.metrics["calibration_tokens"] == 7 + 64 + 40 + 33
     assert padded.metrics["calibration_rows_truncated"] == 1
 
-    monkeypatch.setitem(batches.TOKENS_PER_BATCH, "cpu", 1)  # each row alone, so no padding
-    alone = run_step("quantize", inputs / "base", tmp_path, calibration=calibration)
-    errors = [ran.metrics["layer_errors"] for ran in (padded, alone)]
-    first = "model.layers.0.self_attn.q_proj"
-    assert errors[0][first] == pytest.approx(errors[1][first], rel=1e-3)
+    monkeypatch.setattr(workspace, "CPU_BATCH_TOKENS", 1)  # each row alone, so no padding
+    run_step("quantize", base, tmp_path, calibration=calibration)
+    picks = 2 if family == "qwen3_moe" else 1
+    assert [tokens for tokens, _ in counted] == [144, 144, 144 * picks, 144 * picks] * 4
+    (_, with_padding), (_, without) = counted[0], counted[8]
+    assert (with_padding - without).norm() < 0.01 * without.norm()
 
 
 def test_the_result_is_the_same_when_activations_spill(inputs, tmp_path, monkeypatch):
     options = {"calibration": str(inputs / "calibration.jsonl")}
     in_memory = run_step("quantize", inputs / "base", tmp_path, **options)
     monkeypatch.setattr(workspace, "available_memory", lambda: 0)
-    assert weights(run_step("quantize", inputs / "base", tmp_path, **options)) == weights(in_memory)
+    on_disk = run_step("quantize", inputs / "base", tmp_path, **options)
+    assert [ran.metrics["spilled_to_disk"] for ran in (in_memory, on_disk)] == [False, True]
+    assert on_disk.weights == in_memory.weights
+
+
+@pytest.mark.parametrize(("family", "method"), [("llama", "awq"), ("qwen3_moe", "gptq")])
+def test_bfloat16_is_used_where_the_cpu_has_it_and_is_as_accurate(
+    tmp_path, monkeypatch, family, method
+):
+    base = models.save_model(models.make_model(family), tmp_path / "base", torch.bfloat16)
+    rows, kls = models.write_ids(tmp_path / "rows", models.token_rows(48, 32, vocabulary=40)), {}
+    for has_it in (False, True):
+        monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda has_it=has_it: has_it)
+        ran = run_step("quantize", base, tmp_path, method=method, calibration=str(rows))
+        kls[ran.metrics["compute_dtype"]] = run_step("evaluate", ran, tmp_path, data=rows).metrics[
+            "kl"
+        ]
+    assert kls["bfloat16"] < 1.4 * kls["float32"]
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_experts_come_out_the_same_in_one_stack_or_one_by_one(tmp_path, monkeypatch, method):
+    base = models.save_model(models.make_model("mixtral", num_hidden_layers=1), tmp_path / "base")
+    options = {
+        "method": method,
+        "calibration": str(models.write_ids(tmp_path / "rows", models.token_rows(32))),
+    }
+    together = run_step("quantize", base, tmp_path, **options).metrics["layer_errors"]
+    monkeypatch.setattr(calibration, "CPU_STACK_BYTES", 1)
+    apart = run_step("quantize", base, tmp_path, **options).metrics["layer_errors"]
+    assert apart == pytest.approx(together, rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_indexed_experts_compute_what_transformers_computes(family):
+    mixture, inputs = models.make_model(family).model.layers[0].mlp, torch.randn(50, 128)
+    with torch.no_grad():
+        routes = experts.route(mixture, inputs, background=7)
+        inner = experts.expand(mixture, inputs, routes, TORCH_OPS)
+        found = experts.combine(mixture, inner, routes, TORCH_OPS)
+        torch.testing.assert_close(found, mixture(inputs[None])[0])
+    assert routes.counts.tolist() == mixture.gate(inputs)[2].flatten().bincount().tolist()
+    assert len(routes.tokens) == 50 * 2 + 7 * 4
+
+
+def test_the_planned_memory_counts_activations(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantize, "total_memory", lambda: 2**40)
+    data = models.write_ids(tmp_path / "rows", models.token_rows(400, 256))
+
+    def memory(samples, effort):
+        calibration = {"data": data, "samples": samples, "max_length": 256}
+        return check_step(
+            "quantize", inputs / "base", calibration=calibration, effort=effort
+        ).memory
+
+    per_token = {e: (memory(400, e) - memory(200, e)) / (200 * 256) for e in ("fast", "best")}
+    assert per_token == {"fast": 4 * (3 * 128 + 256), "best": 4 * (6 * 128 + 256)}
+    assert memory(200, "max") > memory(400, "best")
+
+
+def test_a_writer_that_fails_stops_the_solver(tmp_path):
+    source = Checkpoint(
+        models.save_model(models.make_model(num_hidden_layers=8), tmp_path / "base")
+    )
+    planned = check_step("quantize", source.path, method="rtn").model
+    grid, solved = Grid(Scheme(4, 128, True), torch.float16), []
+    space = workspace.Workspace(torch.device("cpu"), tmp_path)
+    blocks = (solved.append(b) or b for b in round_blocks(source.dense(), grid, planned, space))
+    (tmp_path / "output" / "model.safetensors").mkdir(parents=True)
+    with pytest.raises(IsADirectoryError):
+        export(source.dense(), blocks, planned, tmp_path / "output", silent)
+    assert len(solved) <= 2
 
 
 def test_non_finite_activations_name_the_layer_and_the_row(tmp_path):
@@ -141,7 +226,9 @@ def test_non_finite_activations_name_the_layer_and_the_row(tmp_path):
         model.model.layers[0].input_layernorm.weight[0] = 1e38
     base = models.save_model(model, tmp_path / "base", torch.bfloat16)
     with pytest.raises(FailedError, match=r"layers\.0\.self_attn\.q_proj: .* row at .*rows:3"):
-        run_step("quantize", base, tmp_path, calibration=str(ids_file(tmp_path / "rows", rows)))
+        run_step(
+            "quantize", base, tmp_path, calibration=str(models.write_ids(tmp_path / "rows", rows))
+        )
 
 
 @pytest.mark.parametrize("method", ["gptq", "rtn"])

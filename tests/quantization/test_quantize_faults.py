@@ -1,18 +1,16 @@
 """What makes other quantizers crash, or quietly write a bad model."""
 
 import json
-import os
-import signal
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from quantship.errors import FailedError, RefusedError
+from quantship.model.hardware import Cpu
 from quantship.quantization import block
 
 from support import models
-from support.project import descendants, wait_for
 from support.steps import check_step, run_step
 
 
@@ -50,6 +48,22 @@ def test_a_model_that_overflows_float16_calibrates_and_is_served_in_bfloat16(
     assert json.loads((ran.path / "config.json").read_text())["dtype"] == dtype
     assert ("unsafe in float16" in ran.notes) == (dtype == "bfloat16")
     assert max(ran.metrics["layer_errors"].values()) < 1
+    scales = [
+        t for name, t in load_file(ran.path / "model.safetensors").items() if "scales" in name
+    ]
+    unmoved = [torch.equal(stored.bfloat16().half(), stored) for stored in scales]
+    assert unmoved == [dtype == "bfloat16"] * 14, "the server's cast must not move a scale"
+
+
+def test_blocks_that_overflow_while_they_run_in_float16_are_run_again(tmp_path, rows, monkeypatch):
+    monkeypatch.setattr(Cpu, "compute_dtype", lambda _, served: served)  # as on a GPU
+    model = models.make_model()
+    layers(model)[1].mlp.gate_proj.weight.data *= 400
+    layers(model)[1].mlp.up_proj.weight.data *= 400
+    base = models.save_model(model, tmp_path / "base")
+    ran = run_step("quantize", base, tmp_path, calibration=rows)
+    assert (ran.metrics["dtype"], ran.metrics["compute_dtype"]) == ("bfloat16", "bfloat16")
+    assert "activations reach inf" in ran.notes
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])
@@ -98,6 +112,7 @@ def test_skip(inputs, tmp_path, rows, method):
         ({"skip": "q_proj"}, "Add k_proj, v_proj to `skip`"),
         ({"skip": "layers"}, "leaves nothing"),
         ({"format": "awq", "bits": 8}, "cannot hold 8 bits"),
+        ({"method": "rtn", "workers": 2}, "Leave `workers` out"),
         ({"symmetric": False}, "only if it is symmetric"),
         ({"engine": "auto-gptq", "device": "cpu"}, "needs a CUDA device"),
         ({"engine": "autoawq", "method": "gptq"}, "needs `method: awq`"),
@@ -122,26 +137,10 @@ def test_out_of_memory_goes_on_with_smaller_batches(inputs, tmp_path, rows, monk
         return run_step("quantize", inputs / "base", tmp_path, calibration=rows)
 
     cut = within(128)
-    assert "batches were cut to 1/4" in cut.metrics["recoveries"]["model.layers.1"]
+    assert "batches were cut to 1/8" in cut.metrics["recoveries"]["batches"]
     assert cut.metrics["layer_errors"] == pytest.approx(whole.metrics["layer_errors"], rel=0.1)
     with pytest.raises(torch.OutOfMemoryError):
         within(1)
-
-
-def test_a_killed_run_resumes_to_the_same_bytes(project, rows):
-    models.save_model(models.make_model(num_hidden_layers=12), project.folder / "base")
-    project.write({"uses": "quantize", "method": "awq", "calibration": rows})
-    with project.started("--direct") as run:
-        wait_for(lambda: list(project.store.glob("journals/*/block-2")))
-        for process in (*descendants(run, "quantship.runner.child"), run):
-            os.kill(process.pid, signal.SIGKILL)
-    resumed = project.run()["quantize"]
-    (weights,) = project.store.glob("entries/*/checkpoint/model.safetensors")
-    first = weights.read_bytes()
-    assert 2 <= resumed["metrics"]["blocks_resumed"] < 12
-    assert not list(project.store.glob("journals/*"))
-    assert project.run("--force", "quantize")["quantize"]["metrics"]["blocks_resumed"] == 0
-    assert weights.read_bytes() == first
 
 
 def test_rounding_a_small_update_back_onto_its_grid_fails_the_gate(inputs, tmp_path, rows):

@@ -62,6 +62,10 @@ def write_rows(path, rows):
     return path
 
 
+def write_ids(path, rows):
+    return write_rows(path, [{"input_ids": row.tolist()} for row in rows])
+
+
 def make_tokenizer():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -33,6 +33,10 @@ class Ran:
         return self.outcome.metrics
 
     @property
+    def weights(self):
+        return (self.path / "model.safetensors").read_bytes()
+
+    @property
     def notes(self):
         return " ".join(self.outcome.notes)
 

@@ -26,7 +26,7 @@ def leaf(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def plain_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Strip the wrappers and renames that come and go between libraries and releases."""
     parts = name.split(".")
     first_index = next((i for i, part in enumerate(parts) if part.isdigit()), len(parts))
@@ -63,7 +63,7 @@ def is_unbiased(config: Config, module: str) -> bool:
     return ".self_attn." in module and not config.get("attention_bias")
 
 
-def find_tables(names: Collection[str]) -> tuple[str, str] | None:
+def find_embedding_and_head(names: Collection[str]) -> tuple[str, str] | None:
     """Name the modules of the token embedding and the head, which a tied model need not store."""
     modules = [
         name.removesuffix(".weight")

@@ -41,7 +41,10 @@ class Packing:
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """weight = (codes - zeros) * scales, with one zero and scale for each group of columns."""
+    """weight = (codes - zeros) * scales, with one zero and scale for each group of columns.
+
+    A stack of such weights has one more axis, in front.
+    """
 
     codes: torch.Tensor  # uint8, outputs x inputs
     scales: torch.Tensor  # float32, outputs x groups
@@ -52,7 +55,7 @@ class PackedWeight:
     def group_of_each_column(self) -> torch.Tensor:
         if self.column_groups is not None:
             return self.column_groups
-        columns, size = self.codes.shape[1], self.scheme.group_size
+        columns, size = self.codes.shape[-1], self.scheme.group_size
         order = torch.arange(columns, device=self.codes.device)
         return order // (columns if size == PER_CHANNEL else size)
 
@@ -68,17 +71,21 @@ class PackedWeight:
 
     def dequantize(self) -> torch.Tensor:
         weight = self.codes.float()
-        groups = self.scales.shape[1]
-        size = weight.shape[1] if self.scheme.group_size == PER_CHANNEL else self.scheme.group_size
-        if self.column_groups is None and groups * size == weight.shape[1]:
-            grouped = weight.unflatten(1, (groups, size))
+        groups, columns = self.scales.shape[-1], weight.shape[-1]
+        size = columns if self.scheme.group_size == PER_CHANNEL else self.scheme.group_size
+        if self.column_groups is None and groups * size == columns:
+            grouped = weight.unflatten(-1, (groups, size))
             grouped.sub_(self.zeros[..., None].float()).mul_(self.scales[..., None])
             return weight
         index = self.group_of_each_column()
-        return weight.sub_(self.zeros[:, index]).mul_(self.scales[:, index])
+        return weight.sub_(self.zeros[..., index]).mul_(self.scales[..., index])
 
     def rows(self, start: int, stop: int) -> PackedWeight:
-        codes, scales, zeros = (t[start:stop] for t in (self.codes, self.scales, self.zeros))
+        return self.map(lambda tensor: tensor[..., start:stop, :])
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> PackedWeight:
+        """Apply the same change, to any axis but the columns', to codes, scales and zeros."""
+        codes, scales, zeros = map(change, (self.codes, self.scales, self.zeros))
         return PackedWeight(codes, scales, zeros, self.scheme, self.column_groups)
 
 
@@ -131,7 +138,7 @@ class WritableFormat(Format):
 
     bits: tuple[int, ...]
     unpack: Callable[[Parts, Packing, Note], PackedWeight]
-    pack: Callable[[PackedWeight], Parts]
+    pack: Callable[[PackedWeight], Parts]  # for a stack, parts that all share need no axis for it
     layout: Callable[[int, int, Scheme], Mapping[str, TensorInfo]]  # outputs, inputs -> parts
     declare: Callable[[Scheme, Selection], Mapping[str, Any]]  # -> quantization_config
     output_axis: int  # of each matrix part; the other axis runs along the inputs

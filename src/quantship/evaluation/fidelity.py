@@ -1,15 +1,18 @@
 """A candidate's next-token distributions against the fine-tune's."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
 
-from quantship.model.batches import TokenRow, longest_first, make_batches
+from quantship.checkpoint.reader import DenseModel
+from quantship.model.batches import TokenRow, longest_first
 from quantship.model.streamed import StreamedModel
+from quantship.model.workspace import Workspace
 from quantship.progress import Progress, silent, tracked
+
+FAINT_KL = 0.01  # below this, the rounding of 16-bit activations is a good part of the figure
 
 
 def predictions(
@@ -18,7 +21,7 @@ def predictions(
     """Chunks of tokens, longest row first, each with every model's log-probabilities for them."""
     first = next(iter(models.values()))
     device, placeholder = first.workspace.device, first.weights.info.config.get("image_token_id")
-    batches = make_batches(rows, device)
+    batches = first.batches(rows)
     finals = [m.run_blocks(batches, f"running {name}", progress) for name, m in models.items()]
     with ExitStack() as stack:
         heads = [stack.enter_context(model.head()) for model in models.values()]
@@ -28,9 +31,11 @@ def predictions(
             following = [
                 t if t != placeholder else -1 for r in batch.rows for t in (*r.ids[1:], -1)
             ]
-            tokens = torch.tensor(following, device=device)
+            tokens = torch.tensor(following)
+            scored = (tokens >= 0).nonzero()[:, 0].to(device)
+            tokens = tokens.to(device)
             states = [batch.tokens(final[number]()) for final in finals]
-            for chunk in (tokens >= 0).nonzero()[:, 0].split(first.tokens_per_chunk):
+            for chunk in scored.split(first.tokens_per_chunk):
                 yield tokens[chunk], [h(s[chunk]) for h, s in zip(heads, states, strict=True)]
 
 
@@ -56,19 +61,12 @@ def compare(
 ) -> dict[str, float]:
     """Means per token. KL is from the reference, in nats. With a `base`, retention too."""
     models = {"the checkpoint": candidate, "the fine-tune": reference}
-    sums: dict[str, float] = defaultdict(float)
+    totals: dict[str, torch.Tensor] = {}  # on the device, so that no chunk waits to be read
     chunks = predictions(models | {"the base": base} if base else models, rows, progress)
-    for tokens, (ours, theirs, *before) in chunks:
-        sums["tokens"] += len(tokens)
-        sums["kl"] += _divergence(theirs, ours)
-        sums["agreed"] += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
-        sums["loss"] -= _of_tokens(ours, tokens).sum().item()
-        sums["reference_loss"] -= _of_tokens(theirs, tokens).sum().item()
-        for scores in before:
-            sums["base_kl"] += _divergence(theirs, scores)
-            kept, effect = _projection(ours, theirs, scores)
-            sums["kept"] += kept
-            sums["effect"] += effect
+    for tokens, scores in chunks:
+        for name, value in _chunk_sums(tokens, *scores):
+            totals[name] = value.double() + totals.get(name, 0)
+    sums = {name: total.item() for name, total in totals.items()}
     mean = {name: total / sums["tokens"] for name, total in sums.items()}
     found = {
         "tokens_scored": int(sums["tokens"]),
@@ -85,18 +83,51 @@ def compare(
     return found
 
 
-def _divergence(truth: torch.Tensor, other: torch.Tensor) -> float:
-    return (truth.exp() * (truth - other)).sum().item()
+def compare_quickly(
+    candidate: DenseModel,
+    reference: DenseModel,
+    base: DenseModel | None,
+    rows: Sequence[TokenRow],
+    workspace: Workspace,
+    progress: Progress = silent,
+) -> tuple[dict[str, float], torch.dtype]:
+    """`compare`'s figures, and the type that they were computed in.
 
-
-def _projection(ours: torch.Tensor, tuned: torch.Tensor, base: torch.Tensor) -> tuple[float, float]:
-    """The adapter's move in log-probabilities, dotted with the candidate's move and with itself.
-
-    Words count by how far the adapter moved their probability. For a small move that is the Fisher
-    metric, so the many words that neither model would ever say have no vote.
+    That is 16 bits on a GPU, unless they overflow or the models are too close for them to tell.
     """
-    shift = tuned.exp() - base.exp()
-    return (shift * (ours - base)).sum().item(), (shift * (tuned - base)).sum().item()
+
+    def compare_in(dtype: torch.dtype) -> dict[str, float]:
+        ours = StreamedModel(candidate, workspace, dtype)
+        exact = StreamedModel(reference, workspace, dtype, unbiased=True)
+        before = StreamedModel(base, workspace, dtype, unbiased=True) if base else None
+        return compare(ours, exact, before, rows, progress)
+
+    dtype = workspace.hardware.compute_dtype(getattr(torch, candidate.info.dtype))
+    if workspace.hardware.is_gpu and dtype != torch.float32:
+        scores = compare_in(dtype)
+        if all(FAINT_KL < scores[name] < math.inf for name in scores.keys() & {"kl", "base_kl"}):
+            return scores, dtype
+    return compare_in(torch.float32), torch.float32
+
+
+def _chunk_sums(
+    tokens: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor, base: torch.Tensor | None = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    truth = theirs.exp()
+    yield "tokens", torch.ones_like(tokens).sum()
+    yield "kl", (truth * (theirs - ours)).sum()
+    yield "agreed", (ours.argmax(-1) == theirs.argmax(-1)).sum()
+    yield "loss", -_of_tokens(ours, tokens).sum()
+    yield "reference_loss", -_of_tokens(theirs, tokens).sum()
+    if base is not None:
+        # Retention is the adapter's move in log-probabilities, dotted with the candidate's move
+        # over the same dotted with itself. Words count by how far the adapter moved their
+        # probability. For a small move that is the Fisher metric, so the many words that neither
+        # model would ever say have no vote.
+        move, shift = theirs - base, truth - base.exp()
+        yield "base_kl", (truth * move).sum()
+        yield "kept", (shift * (ours - base)).sum()
+        yield "effect", (shift * move).sum()
 
 
 def _of_tokens(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:

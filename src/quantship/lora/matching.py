@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantship.checkpoint.conventions import is_conv1d, leaf, plain_name, text_config, tower
+from quantship.checkpoint.conventions import canonical_name, is_conv1d, leaf, text_config, tower
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.headers import FLOATS, StoredTensor
 from quantship.errors import Problem, refuse_any
@@ -130,13 +130,13 @@ class _BaseTensors:
         self.model = model
         self._by_plain: dict[str, list[str]] = defaultdict(list)
         for name in model.tensors:
-            self._by_plain[plain_name(name)].append(name)
+            self._by_plain[canonical_name(name)].append(name)
 
     def find(self, name: str) -> str | None:
         """Return the base's name for a tensor, or None unless exactly one can be meant."""
         if name in self.model.tensors:
             return name
-        candidates = self._by_plain.get(plain_name(name), [])
+        candidates = self._by_plain.get(canonical_name(name), [])
         return candidates[0] if len(candidates) == 1 else None
 
     def targets(self, module: str) -> list[_Target]:

@@ -8,7 +8,7 @@ from typing import cast
 
 import torch
 
-from quantship.checkpoint.conventions import find_tables, is_conv1d, leaf, tower
+from quantship.checkpoint.conventions import find_embedding_and_head, is_conv1d, leaf, tower
 from quantship.checkpoint.formats.bitsandbytes import in_blocks, scale_blocks
 from quantship.checkpoint.headers import StoredTensor
 from quantship.checkpoint.reader import DenseModel, read_tensor
@@ -193,7 +193,7 @@ _NOT_LINEAR = re.compile(r"embed(?!.*proj)|^wte$|^wpe$|^shared$|_bias$")
 
 
 def as_trained(base: DenseModel, how: QLoraConfig) -> DenseModel:
-    tables = find_tables(base.info.tensors) or ()
+    tables = find_embedding_and_head(base.info.tensors) or ()
 
     def load(name: str) -> torch.Tensor:
         weight, module = base.load(name), name.removesuffix(".weight")

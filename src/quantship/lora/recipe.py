@@ -6,7 +6,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any
 
-from quantship.checkpoint.conventions import find_tables, text_config
+from quantship.checkpoint.conventions import find_embedding_and_head, text_config
 from quantship.checkpoint.description import ModelInfo, with_setting
 from quantship.errors import refusal
 from quantship.lora.edits import Edit, NewRows, Replacement
@@ -31,7 +31,7 @@ class Recipe:
 
 def make_recipe(base: ModelInfo, adapters: Sequence[tuple[Path, float]]) -> Recipe:
     """Plan the merge onto `base`, which is dense and already in the type to be written."""
-    if not (modules := find_tables(base.tensors)):
+    if not (modules := find_embedding_and_head(base.tensors)):
         return Recipe(base, [(match_adapter(f, base, ()), weight) for f, weight in adapters], {})
     embedding, head = (f"{module}.weight" for module in modules)
     tables = (embedding, head, f"{modules[1]}.bias")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from quantship.checkpoint.conventions import find_tables, leaf, text_config
+from quantship.checkpoint.conventions import find_embedding_and_head, leaf, text_config
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.errors import refusal
 from quantship.system.text import listed, natural_order
@@ -115,7 +115,7 @@ def family_of(model: ModelInfo) -> Family:
         remedy = "Use the config.json that was saved with the weights."
         raise refusal(f"the config gives no number for {listed(unset)}", model.label, remedy)
     dense = as_dense(model, model.dtype)
-    embedding, head = find_tables(dense.tensors) or ("model.embed_tokens", "lm_head")
+    embedding, head = find_embedding_and_head(dense.tensors) or ("model.embed_tokens", "lm_head")
     family = replace(
         FAMILIES[model_type], decoder=embedding.removesuffix(f".{leaf(embedding)}"), head=head
     )
@@ -184,6 +184,15 @@ def all_linears(model: ModelInfo, family: Family) -> list[str]:
 def linear_shape(model: ModelInfo, module: str) -> tuple[int, ...]:
     packing = model.packed.get(module)
     return packing.shape if packing else model.tensors[f"{module}.weight"].shape
+
+
+def widest_activation(model: ModelInfo, family: Family) -> int:
+    """The most features that one token has at any point in a block, over all of its experts."""
+    routes = int(text_config(model.config).get("num_experts_per_tok") or 1)
+    return max(
+        max(linear_shape(model, unit.output_path)) * (routes if ".experts." in unit.module else 1)
+        for unit in units(model, family)
+    )
 
 
 def _missing_tensors(dense: ModelInfo, family: Family) -> list[str]:

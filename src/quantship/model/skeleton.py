@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from quantship.checkpoint.conventions import plain_name
+from quantship.checkpoint.conventions import canonical_name
 from quantship.checkpoint.description import ModelInfo
 from quantship.errors import refusal
 from quantship.model.families import Family, expert_count, is_tied
@@ -35,7 +35,9 @@ _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _MEMBERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def build_skeleton(model: ModelInfo, family: Family, device: torch.device) -> Skeleton:
+def build_skeleton(
+    model: ModelInfo, family: Family, device: torch.device, dtype: torch.dtype
+) -> Skeleton:
     settings = copy.deepcopy(dict(model.config))
     settings.pop("auto_map", None)
     config = AutoConfig.for_model(
@@ -46,7 +48,7 @@ def build_skeleton(model: ModelInfo, family: Family, device: torch.device) -> Sk
     sees = family.towers and not family.text_type
     kind: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
     with weightless():
-        skeleton = kind.from_config(config, dtype=torch.float32, attn_implementation=attention)
+        skeleton = kind.from_config(config, dtype=dtype, attn_implementation=attention)
     for module in skeleton.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -56,17 +58,19 @@ def build_skeleton(model: ModelInfo, family: Family, device: torch.device) -> Sk
 def find_sources(skeleton: Skeleton, model: ModelInfo, family: Family) -> Sources:
     """Names and shapes must agree both ways, or part of the model would go unused or unset."""
     unused = {
-        plain_name(name): name
+        canonical_name(name): name
         for name in model.tensors
         if "rotary_emb" not in name and not (family.text_type and family.in_a_tower(name))
     }
-    head, embedding = (plain_name(f"{module}.weight") for module in (family.head, family.embedding))
+    head, embedding = (
+        canonical_name(f"{module}.weight") for module in (family.head, family.embedding)
+    )
     stored = dict(unused)
     if is_tied(model, family):  # as vLLM reads it, even if a head is stored
         stored[head] = stored[embedding]
     sources, wrong = {}, []
     for name, parameter in skeleton.state_dict().items():
-        wanted, shape = [plain_name(name)], tuple(parameter.shape)
+        wanted, shape = [canonical_name(name)], tuple(parameter.shape)
         if stacked := _STACKED.fullmatch(wanted[0]):
             members, numbers = _MEMBERS[stacked[2]], range(expert_count(model))
             wanted = [f"{stacked[1]}.{n}.{member}.weight" for n in numbers for member in members]

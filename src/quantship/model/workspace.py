@@ -1,122 +1,101 @@
-"""Where a computation runs, and where it keeps activations between blocks."""
+"""Where a model runs, and where its activations wait: on the device, in main memory or on disk."""
 
 import itertools
+import tempfile
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from quantship.errors import refusal
+from quantship.model.hardware import OnHost, hardware_for
 from quantship.system.machine import available_memory
 
-
-@dataclass(frozen=True)
-class OnHost:
-    tensor: torch.Tensor
-    arrived: torch.cuda.Event | None = None
-
-    def read(self) -> torch.Tensor:
-        if self.arrived:
-            self.arrived.synchronize()
-        return self.tensor
-
-
-class Transfers:
-    """The host queues work ahead of the GPU, so one batch is copied while the last is computed."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        if device.type == "cuda":
-            self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
-
-    def staged(self, tensor: torch.Tensor) -> OnHost:
-        """Only pinned memory can be copied in the background."""
-        return OnHost(tensor.pin_memory() if self._device.type == "cuda" else tensor)
-
-    def upload(self, source: OnHost) -> torch.Tensor:
-        if self._device.type != "cuda":
-            return source.tensor
-        computing = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(self._up):
-            if source.arrived:
-                self._up.wait_event(source.arrived)
-            tensor = source.tensor.to(self._device, non_blocking=True)
-        computing.wait_stream(self._up)
-        tensor.record_stream(computing)
-        return tensor
-
-    def download(self, tensor: torch.Tensor) -> OnHost:
-        if not tensor.is_cuda:
-            return OnHost(tensor)
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-        self._down.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._down):
-            pinned.copy_(tensor, non_blocking=True)
-        tensor.record_stream(self._down)
-        return OnHost(pinned, self._down.record_event())
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        cause = f"`device: {name}` is not available: torch sees {torch.cuda.device_count()} GPUs"
-        raise refusal(cause, remedy="Use `device: auto`, or install a CUDA build of torch.")
-    if device.index is not None and device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
+CPU_BATCH_TOKENS = 1024  # few enough to stay in cache
+GPU_BATCH_TOKENS = 32768  # more would be no faster
 
 
 @dataclass(frozen=True, eq=False)
 class Activation:
-    """A tensor in main memory or on disk. Calling it brings the tensor to the device."""
+    """A stored tensor. Calling it brings it to the device, and dropping it frees its room."""
 
-    fetch: Callable[[], OnHost]
-    transfers: Transfers
+    load: Callable[[], torch.Tensor]
 
     def __call__(self) -> torch.Tensor:
-        return self.transfers.upload(self.fetch())
+        return self.load()
 
 
 class Workspace:
-    """Keeps tensors in main memory up to a budget, and in `scratch` beyond it."""
+    """A device, and room for activations.
 
-    def __init__(self, device: torch.device, scratch: Path, budget: int | None = None) -> None:
-        self.device = device
-        self.transfers = Transfers(device)
+    `reserved` is the device memory that weights and solvers need. Of the rest, a quarter is for the
+    batch under way, and most of the remainder for activations. Each of the `halvings` halves both.
+    `sharers` is the number of workspaces that draw on this machine's main memory.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        scratch: Path,
+        reserved: int = 0,
+        halvings: int = 0,
+        sharers: int = 1,
+    ) -> None:
+        self.device, self.halvings = device, halvings
+        self.hardware = hardware_for(device)
         self.spilled = False
         self._scratch = scratch
-        self._room = available_memory() // 3 if budget is None else budget
+        self._spare = max(0, self.hardware.free_memory() - reserved) >> halvings
+        self._room = {
+            "device": self._spare * 5 // 8,
+            "host": available_memory() // 3 // sharers >> halvings,
+        }
         self._numbers = itertools.count()
 
-    def keep(self, tensor: torch.Tensor) -> Activation:
-        """The space is given back when the result is dropped."""
-        size, held = tensor.nbytes, self.transfers.download(tensor.contiguous())
-        if size > self._room:
-            return self._on_disk(held.read())
-        kept = Activation(lambda: held, self.transfers)
-        self._room -= size
-        weakref.finalize(kept, self._release, size)
-        return kept
+    def batch_tokens(self, bytes_per_token: int) -> int:
+        """The tokens in a batch. A power of two does not change with every byte that is free."""
+        if self.device.type == "cpu":
+            return CPU_BATCH_TOKENS >> self.halvings
+        fitting = max(1, self._spare // 4 // bytes_per_token)
+        return min(GPU_BATCH_TOKENS >> self.halvings, 1 << fitting.bit_length() - 1)
 
-    def _release(self, size: int) -> None:
-        self._room += size
+    def store(self, tensor: torch.Tensor) -> Activation:
+        """Keep a tensor in the nearest place that has room for it."""
+        tensor = tensor.contiguous()
+        if tensor.nbytes <= self._room["device"]:
+            return self._counted(Activation(lambda: tensor), "device", tensor.nbytes)
+        held = self.hardware.download(tensor)
+        if tensor.nbytes <= self._room["host"]:
+            upload = self.hardware.upload
+            return self._counted(Activation(lambda: upload(held)), "host", tensor.nbytes)
+        return self._on_disk(held.read())
+
+    def _counted(self, activation: Activation, place: str, size: int) -> Activation:
+        def release() -> None:
+            self._room[place] += size
+
+        self._room[place] -= size
+        weakref.finalize(activation, release)
+        return activation
+
+    @cached_property
+    def _folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="activations-", dir=self._scratch))
 
     def _on_disk(self, tensor: torch.Tensor) -> Activation:
-        path = self._scratch / f"activations-{next(self._numbers)}"
+        path = self._folder / str(next(self._numbers))
         shape, dtype = tensor.shape, tensor.dtype
 
-        def fetch() -> OnHost:
-            values = torch.empty(shape, dtype=dtype)
+        def load() -> torch.Tensor:
+            values = self.hardware.host_buffer(shape, dtype)
             with path.open("rb") as stream:
                 stream.readinto(values.view(torch.uint8).numpy().data)
-            return OnHost(values)
+            return self.hardware.upload(OnHost(values))
 
         self.spilled = True
         path.write_bytes(tensor.view(torch.uint8).numpy().data)
-        kept = Activation(fetch, self.transfers)
-        weakref.finalize(kept, path.unlink, missing_ok=True)
-        return kept
+        activation = Activation(load)
+        weakref.finalize(activation, path.unlink, missing_ok=True)
+        return activation

@@ -1,60 +1,143 @@
-"""From finished blocks to a packed checkpoint on disk."""
+"""Solved blocks, and their way into a packed checkpoint on disk."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from queue import Full, Queue
+from typing import Any
 
 import torch
 
-from quantship.checkpoint.description import ModelInfo, with_dtype
-from quantship.checkpoint.folder import CONFIG
+from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.packed import PackedWeight
 from quantship.checkpoint.reader import DenseModel
-from quantship.checkpoint.writer import write_checkpoint
+from quantship.checkpoint.writer import is_finite, write_checkpoint
+from quantship.errors import refusal
 from quantship.model.families import block_count, family_of
+from quantship.model.hardware import Cpu
 from quantship.progress import Progress
-from quantship.quantization.overflow import SAFE_PEAK
-from quantship.quantization.solved import FinishedBlock
-from quantship.system.files import write_json
+from quantship.quantization.hessian import ATTEMPTS
+
+Modules = tuple[str, ...]  # the names of a stack's members
+
+
+@dataclass(frozen=True)
+class PackedBlock:
+    """A block's tensors as they will be stored, and what there is to say of them, by module."""
+
+    tensors: Mapping[str, torch.Tensor]
+    errors: Mapping[str, float]
+    recoveries: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class SolvedBlock:
+    """A block's results as they gather on the device, where no one has had to wait for them."""
+
+    packed: dict[Modules, PackedWeight] = field(default_factory=dict)
+    rescaled: dict[str, torch.Tensor] = field(default_factory=dict)  # norms and biases, by AWQ
+    errors: dict[Modules, torch.Tensor] = field(default_factory=dict)
+    attempts: dict[Modules, torch.Tensor] = field(default_factory=dict)  # at factoring
+    routed: dict[Modules, torch.Tensor] = field(default_factory=dict)  # tokens, for each expert
+
+    def pack(self, planned: ModelInfo, hardware: Cpu) -> PackedBlock:
+        """Pack each stack on the device, bring everything to the host, and part it there."""
+        stacks = {
+            (modules, part): hardware.download(tensor)
+            for modules, weight in self.packed.items()
+            for part, tensor in WRITABLE[planned.packed[modules[0]].format].pack(weight).items()
+        }
+        tensors = {name: hardware.download(t).read() for name, t in self.rescaled.items()}
+        for (modules, part), stack in stacks.items():
+            shape = (len(modules), *planned.tensors[f"{modules[0]}.{part}"].shape)
+            names = (f"{module}.{part}" for module in modules)
+            tensors.update(zip(names, stack.read().expand(shape), strict=True))
+        recoveries = {
+            module: "damping raised to {} in {}".format(*ATTEMPTS[int(attempt)])
+            for module, attempt in _by_module(self.attempts).items()
+            if attempt
+        }
+        unpicked = (expert for expert, count in _by_module(self.routed).items() if not count)
+        recovery = "the router never picked it, so it was calibrated on others' tokens"
+        recoveries |= dict.fromkeys(unpicked, recovery)
+        return PackedBlock(tensors, _by_module(self.errors), recoveries)
+
+
+def _by_module(figures: Mapping[Modules, torch.Tensor]) -> dict[str, float]:
+    values = torch.cat(list(figures.values())).cpu().tolist() if figures else []
+    return dict(zip((module for modules in figures for module in modules), values, strict=True))
+
+
+def require_finite(weight: torch.Tensor, module: str) -> None:
+    if not is_finite(weight):
+        remedy = "The model is damaged, or its training diverged. Use an earlier one."
+        raise refusal("its weight holds NaN or infinity", module, remedy)
+
+
+def packed_by_block(planned: ModelInfo) -> Iterator[list[str]]:
+    """The names of the modules to quantize, for each block."""
+    blocks = family_of(planned).blocks
+    for index in range(block_count(planned)):
+        yield [module for module in planned.packed if module.startswith(f"{blocks}.{index}.")]
 
 
 @dataclass(frozen=True)
 class Exported:
-    digests: dict[str, str]
-    errors: dict[str, float]  # by module
-    recoveries: dict[str, str]
-    dtype: str  # to serve in
+    """A written checkpoint's shard digests, its errors and recoveries by module, and the rest."""
+
+    digests: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    recoveries: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def export(
     source: DenseModel,
-    blocks: Iterator[FinishedBlock],
+    blocks: Iterable[PackedBlock],
     planned: ModelInfo,
     folder: Path,
     progress: Progress,
+    activity: str = "quantizing blocks",
 ) -> Exported:
-    """The writer asks for tensors in layer order, which draws the solver on a block at a time."""
+    """Write the checkpoint in a thread, each block while the next one is being solved."""
     in_a_block = re.compile(rf"{re.escape(family_of(planned).blocks)}\.(\d+)\.")
+    waiting: Queue[PackedBlock | None] = Queue(1)  # None: the solver has stopped
     ready: dict[str, torch.Tensor] = {}
-    errors: dict[str, float] = {}
-    recoveries: dict[str, str] = {}
-    peaks: list[float] = []
+    taken = 0
 
     def produce(name: str) -> torch.Tensor:
-        while (found := in_a_block.match(name)) and len(peaks) <= int(found[1]):
-            progress("quantizing blocks", len(peaks), block_count(planned))
-            block = next(blocks)
+        nonlocal taken
+        while (found := in_a_block.match(name)) and taken <= int(found[1]):
+            if not (block := waiting.get()):
+                raise CancelledError
             ready.update(block.tensors)
-            errors.update(block.errors)
-            recoveries.update(block.recoveries)
-            peaks.append(block.peak)
+            taken += 1
         return ready.pop(name) if name in ready else source.load(name)
 
-    digests, dtype = write_checkpoint(folder, planned, produce), planned.dtype
-    if max(peaks) > SAFE_PEAK:  # loaders cast to the config's type, so the tensors can stay
-        dtype = "bfloat16"
-        write_json(folder / CONFIG, with_dtype(planned.config, dtype))
-        recoveries[CONFIG] = (
-            f"activations reach {max(peaks):.3g}, unsafe in float16, so it says {dtype}"
-        )
-    return Exported(digests, errors, recoveries, dtype)
+    def hand_over(block: PackedBlock | None) -> None:
+        while not writing.done():
+            with suppress(Full):
+                waiting.put(block, timeout=0.1)
+                return
+
+    errors: dict[str, float] = {}
+    recoveries: dict[str, str] = {}
+    progress(activity, 0, block_count(planned))
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(write_checkpoint, folder, planned, produce)
+        try:
+            for done, block in enumerate(blocks, 1):
+                hand_over(block)
+                if writing.done():
+                    writing.result()  # the writer's failure, before more time is spent
+                errors.update(block.errors)
+                recoveries.update(block.recoveries)
+                progress(activity, done, block_count(planned))
+        finally:
+            hand_over(None)
+        return Exported(writing.result(), errors, recoveries)

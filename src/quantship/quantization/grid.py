@@ -1,13 +1,16 @@
-"""Each group's scale and zero point, and plain rounding onto them."""
+"""The quantization grid: each group's scale and zero point, and plain rounding onto them.
+
+Weights are ... x outputs x inputs, and scales and zeros are ... x outputs x groups.
+"""
 
 from dataclasses import dataclass
 
 import torch
 
 from quantship.checkpoint.packed import PackedWeight, Scheme
+from quantship.quantization.ops import TORCH_OPS, Ops
 
-CLIPPINGS = tuple(1 - 0.03 * step for step in range(8))
-WEIGHTS_PER_CHUNK = 1 << 18  # on a CPU, what stays in cache through all the clippings
+CLIPPINGS, CLIPPING_STEP = 8, 0.03  # each candidate's range is so much narrower than the last
 SMALLEST_SCALE = 2.0**-24  # float16's, so that an all-zero group divides safely
 
 
@@ -20,10 +23,11 @@ class Grid:
 
     @property
     def top(self) -> int:
+        """The highest code."""
         return (1 << self.scheme.bits) - 1
 
     def storable(self, scales: torch.Tensor) -> torch.Tensor:
-        """Files hold float16 and vLLM casts that to the model's type. Neither may move a scale."""
+        """Round scales so that neither the file's float16 nor vLLM's cast to `dtype` moves them."""
         return scales.clamp(min=SMALLEST_SCALE).to(self.dtype).half().float()
 
     def grouped(self, values: torch.Tensor) -> torch.Tensor:
@@ -31,32 +35,31 @@ class Grid:
 
 
 def fit_grid(
-    weight: torch.Tensor, grid: Grid, importance: torch.Tensor | None = None
+    weight: torch.Tensor, grid: Grid, importance: torch.Tensor | None = None, ops: Ops = TORCH_OPS
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Scales and zeros: the full range, or the clipping with the least weighted error."""
+    """Scales and zeros that span each group or, for a stack, clip it for the least error.
+
+    `importance` is stack x inputs, and weights each column's squared error.
+    """
+    groups = grid.grouped(weight)
+    low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
     if importance is None:
-        groups = grid.grouped(weight)
-        scales, zeros = _spanning(*_extremes(groups), grid)
-        return scales[..., 0], zeros[..., 0]
-    rows = max(1, WEIGHTS_PER_CHUNK // weight.shape[1]) if weight.is_cpu else len(weight)
-    fits = [
-        _best_clipping(grid.grouped(w), grid.grouped(importance), grid) for w in weight.split(rows)
-    ]
-    return torch.cat([scales for scales, _ in fits]), torch.cat([zeros for _, zeros in fits])
+        return _spanning(low, high, grid)
+    kept = 1 - CLIPPING_STEP * torch.arange(CLIPPINGS, device=weight.device).view(-1, 1, 1, 1)
+    scales, zeros = _spanning(low * kept, high * kept, grid)
+    errors = ops.clipping_errors(groups, grid.grouped(importance), scales, zeros, grid.top)
+    best = errors.min(0, keepdim=True).indices
+    return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
 
 def round_to_nearest(
-    weight: torch.Tensor, grid: Grid, importance: torch.Tensor | None = None
+    weight: torch.Tensor, grid: Grid, importance: torch.Tensor | None = None, ops: Ops = TORCH_OPS
 ) -> PackedWeight:
-    scales, zeros = fit_grid(weight, grid, importance)
+    scales, zeros = fit_grid(weight, grid, importance, ops)
     codes = (grid.grouped(weight) / scales[..., None]).round_().add_(zeros[..., None])
     return PackedWeight(
-        codes.clamp_(0, grid.top).flatten(1).byte(), scales, zeros.byte(), grid.scheme
+        codes.clamp_(0, grid.top).flatten(-2).byte(), scales, zeros.byte(), grid.scheme
     )
-
-
-def _extremes(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
 
 
 def _spanning(
@@ -67,19 +70,4 @@ def _spanning(
         scales = grid.storable(torch.maximum(-low / middle, high / (middle - 1)))
         return scales, torch.full_like(scales, middle)
     scales = grid.storable((high - low) / grid.top)
-    return scales, (-low / scales).round().clamp(0, grid.top)
-
-
-def _best_clipping(
-    groups: torch.Tensor, importance: torch.Tensor, grid: Grid
-) -> tuple[torch.Tensor, torch.Tensor]:
-    low, high = _extremes(groups)
-    clippings = torch.tensor(CLIPPINGS, device=groups.device)[:, None, None, None]
-    scales, zeros = _spanning(low * clippings, high * clippings, grid)
-    errors = []
-    for scale, zero in zip(scales, zeros, strict=True):
-        steps = (groups / scale).round_().add_(zero).clamp_(0, grid.top).sub_(zero)
-        miss = steps.mul_(scale).sub_(groups)
-        errors.append(miss.square_().mul_(importance).sum(-1, keepdim=True))
-    best = torch.stack(errors).min(0, keepdim=True).indices
-    return scales.gather(0, best)[0, ..., 0], zeros.gather(0, best)[0, ..., 0]
+    return scales, (-low / scales).round_().clamp_(0, grid.top)

@@ -1,82 +1,158 @@
 """One whole quantization, by whichever method, and what there is to say about it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import gc
+import hashlib
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.reader import DenseModel
+from quantship.checkpoint.description import ModelInfo, with_dtype
+from quantship.checkpoint.folder import CONFIG
+from quantship.checkpoint.reader import Checkpoint
 from quantship.data.tokens import token_counts
+from quantship.errors import is_out_of_memory
 from quantship.model.batches import TokenRow
-from quantship.model.workspace import Workspace, choose_device
+from quantship.model.device import choose_device
+from quantship.model.workspace import Workspace
 from quantship.progress import Progress
 from quantship.quantization.engines import Engine
 from quantship.quantization.engines.bridge import run_engine
-from quantship.quantization.export import export
-from quantship.quantization.gptq import sweep_for
+from quantship.quantization.export import Exported, export
 from quantship.quantization.grid import Grid
-from quantship.quantization.journal import Journal
-from quantship.quantization.layer import Method
-from quantship.quantization.rounding import round_blocks
+from quantship.quantization.journal import Journals
+from quantship.quantization.overflow import Float16OverflowError
+from quantship.quantization.rtn import round_blocks
+from quantship.quantization.solver import Solver
+from quantship.quantization.workers import Team, run_on_workers
+from quantship.system.machine import reuse_freed_memory, visible_gpus
 from quantship.system.text import listed
+
+MOST_HALVINGS = 6  # by then a batch is one row
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a worker needs to know. It is pickled, to reach other processes."""
+
+    source: Path
+    digest: str  # of the source
+    planned: ModelInfo
+    rows: Callable[[Checkpoint], Sequence[TokenRow]] | None
+    method: str | Engine
+    effort: str
+    output: Path
+    scratch: Path
+    journal: Path
+    started: float  # seconds since the epoch
 
 
 @dataclass(frozen=True)
 class Quantized:
+    """The shards' digests, and the step's metrics and notes."""
+
     digests: dict[str, str]
     metrics: dict[str, Any]
     notes: list[str]
 
 
-def quantize(
-    source: DenseModel,
-    planned: ModelInfo,
-    rows: Sequence[TokenRow],
-    *,
-    method: str | Engine,
-    best: bool,
-    device: str,
-    output: Path,
-    scratch: Path,
-    journal: Path,
-    progress: Progress,
-) -> Quantized:
-    grid = Grid(next(iter(planned.packed.values())).scheme, getattr(torch, planned.dtype))
-    workspace, record = Workspace(choose_device(device), scratch), Journal(journal)
-    resumed = record.position().blocks
-    notes: list[str] = []
-    if isinstance(method, Engine):
-        blocks = run_engine(method, source, rows, planned, str(workspace.device), scratch, progress)
-    elif method == "rtn":
-        blocks = round_blocks(source, grid, planned, workspace.device)
-    else:
-        from quantship.model.streamed import StreamedModel
-        from quantship.quantization.calibration import solve_blocks  # loads transformers' models
+def quantize(request: Request, device: str, workers: int | None, progress: Progress) -> Quantized:
+    """Quantize, and start again from the journal when float16 overflows or memory runs out."""
+    devices, dtype, halvings = _devices(device, workers), request.planned.dtype, 0
+    recoveries: dict[str, str] = {}
+    while True:
+        try:
+            work = partial(_attempt, request, dtype, halvings)
+            done = run_on_workers(work, devices, request.scratch, progress)
+            break
+        except Float16OverflowError as error:
+            dtype, how = "bfloat16", f"reach {error.args[0]:.3g}," if error.args else "are"
+            recoveries[CONFIG] = f"activations {how} unsafe in float16, so it is made for {dtype}"
+        except (MemoryError, RuntimeError) as error:
+            if halvings == MOST_HALVINGS or not request.rows or not is_out_of_memory(error):
+                raise
+            halvings += 1
+            recoveries["batches"] = f"memory ran out, so batches were cut to 1/{2**halvings}"
+        shutil.rmtree(request.output, ignore_errors=True)
+        gc.collect()
 
-        model = StreamedModel(source, workspace)
-        blocks = solve_blocks(model, rows, Method(method, best, grid), planned, record)
-        notes += filter(None, [sweep_for(workspace.device.type)[1]])
-    try:
-        done = export(source, blocks, planned, output, progress)
-    finally:
-        record.wait()
-
-    for how in dict.fromkeys(done.recoveries.values()):
-        notes.append(f"{listed(at for at, same in done.recoveries.items() if same == how)}: {how}")
+    recoveries |= done.recoveries
+    notes = list(done.notes)
+    for how in dict.fromkeys(recoveries.values()):
+        notes.append(f"{listed(at for at, same in recoveries.items() if same == how)}: {how}")
     metrics = {
-        **{f"calibration_{name}": count for name, count in token_counts(rows).items()},
-        "dtype": done.dtype,
-        "device": str(workspace.device),
-        "layers": len(planned.packed),
-        "bytes": planned.size,
-        "blocks_resumed": resumed,
-        "spilled_to_disk": workspace.spilled,
-        "recoveries": done.recoveries,
+        "dtype": dtype,
+        "device": devices[0].type if devices[1:] else str(devices[0]),
+        "workers": len(devices),
+        "layers": len(request.planned.packed),
+        "bytes": request.planned.size,
+        "blocks_resumed": 0,
+        "spilled_to_disk": False,
+        **done.metrics,
+        "recoveries": recoveries,
         "mean_layer_error": fmean(done.errors.values()) if done.errors else None,
         "layer_errors": done.errors,
     }
     return Quantized(done.digests, metrics, notes)
+
+
+def _devices(name: str, workers: int | None) -> list[torch.device]:
+    """One for each worker. With no number, each GPU that the step was given has a worker."""
+    gpus = len(visible_gpus()) if name in ("auto", "cuda") else 0
+    if gpus and (count := workers or gpus) > 1:  # each worker tries its own, and this process none
+        return [torch.device("cuda", index) for index in range(count)]
+    return [choose_device(name)] * (workers or 1)
+
+
+def _attempt(
+    request: Request,
+    dtype: str,
+    halvings: int,
+    team: Team,
+    device: torch.device,
+    progress: Progress,
+) -> Exported:
+    """One worker's part. Only the leader writes, and only its result counts."""
+    reuse_freed_memory()
+    checkpoint, planned = Checkpoint(request.source), request.planned
+    if dtype != planned.dtype:  # loaders cast to the config's type, so the tensors can stay
+        planned = replace(planned, config=with_dtype(planned.config, dtype))
+    progress("tokenizing")
+    source, rows = checkpoint.dense(), request.rows(checkpoint) if request.rows else []
+    grid = Grid(next(iter(planned.packed.values())).scheme, getattr(torch, dtype))
+    output, scratch = request.output, request.scratch
+    if isinstance(method := request.method, Engine):
+        blocks = run_engine(method, source, rows, planned, str(device), scratch, progress)
+        done = export(source, blocks, planned, output, progress)
+    elif method == "rtn":
+        blocks = round_blocks(source, grid, planned, Workspace(device, scratch))
+        done = export(source, blocks, planned, output, progress)
+    else:
+        # These load transformers' models, which takes seconds.
+        from quantship.quantization.calibration import Calibrator
+        from quantship.quantization.guidance import quantize_with_guidance
+
+        digest, solver = (
+            _input_digest(request, rows),
+            Solver(method, request.effort, grid, team=team),
+        )
+        journals = Journals(request.journal, digest, dtype, team, request.started)
+        calibrator = Calibrator.on(device, source, planned, solver, journals, scratch, halvings)
+        if request.effort == "max":
+            done = quantize_with_guidance(calibrator, rows, output, scratch, progress)
+        else:
+            done = calibrator.quantize(rows, output, progress)
+    counts = {f"calibration_{name}": count for name, count in token_counts(rows).items()}
+    return replace(done, metrics=counts | done.metrics, notes=[*checkpoint.notes, *done.notes])
+
+
+def _input_digest(request: Request, rows: Sequence[TokenRow]) -> str:
+    """A name for all that decides the result. The device and the workers are not among it."""
+    options = (request.method, request.effort, sorted(request.planned.packed.items()))
+    described = repr((request.digest, options, [row.ids for row in rows]))
+    return hashlib.sha256(described.encode()).hexdigest()

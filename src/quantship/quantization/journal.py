@@ -1,79 +1,201 @@
-"""Finished blocks and the activations after the last of them, so that a killed run can go on."""
+"""What a killed run needs to go on: the finished blocks, and the activations after one of them.
 
+Blocks are small, and each is written in the background. Activations are large, so a snapshot of
+them is taken only as often as the run can afford. They are stored row by row, so another device
+or another number of workers can read them. docs/storage.md has the format.
+"""
+
+import hashlib
+import json
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
+import safetensors.torch
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
+from quantship.errors import RefusedError
 from quantship.model.batches import Batch
 from quantship.model.workspace import Activation, Workspace
-from quantship.quantization.solved import FinishedBlock
+from quantship.quantization.export import PackedBlock
+from quantship.quantization.overflow import Float16OverflowError
+from quantship.quantization.workers import Team
 from quantship.system.files import read_json, write_json
+
+FORMAT = 2
+RECORD = "journal.json"
+TIME_SHARE = 0.04  # of the run, which leaves a margin under 5% for a slow write
+SLOW_DISK = 200e6  # bytes a second, assumed until a snapshot has been timed
 
 
 @dataclass(frozen=True)
-class Position:
+class Record:
+    """How far a run came. A file counts only once a record names it."""
+
+    input: str  # a digest of the model, the rows and the options
+    dtype: str  # the type that the scales were chosen for
     blocks: int = 0
-    halvings: int = 0  # of the batches, after memory ran out
+    files: dict[str, str] = field(default_factory=dict)  # each one's SHA-256
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Journals:
+    """A step's journals, one for each walk through the blocks."""
+
+    folder: Path
+    input: str
+    dtype: str
+    team: Team
+    started: float  # when the run did, since the epoch
+
+    def open(self, walk: str) -> "Journal":
+        return Journal(self.folder / walk, self.input, self.dtype, self.team, self.started)
 
 
 class Journal:
-    """Files are written in the background, and count only once position.json names them."""
+    """One walk's journal. `note` says why an earlier one was dropped, if one was."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, input: str, dtype: str, team: Team, started: float) -> None:
+        self._folder, self._team, self._started = folder, team, started
         self._writer = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
-        folder.mkdir(parents=True, exist_ok=True)
+        self._pending: Future[dict[str, str]] | None = None
+        self._spent, self._seconds_per_byte = 0.0, 1 / SLOW_DISK
+        fresh = Record(input, dtype)
+        self._record, self.note = team.exchange(self._open(fresh) if team.leads else (fresh, ""))[0]
+        self.resumed = self._record.blocks
+        self._block_files = {n: d for n, d in self._record.files.items() if n.startswith("block-")}
 
-    def position(self) -> Position:
-        self.wait()
-        file = self._folder / "position.json"
-        return Position(**read_json(file)) if file.exists() else Position()
+    def _open(self, fresh: Record) -> tuple[Record, str]:
+        fields = _fields(self._folder / RECORD)
+        checksum, fault = fields.pop("checksum", None), ""
+        if checksum != _checksum(fields):
+            fault = f"its {RECORD} is damaged" if (self._folder / RECORD).exists() else ""
+        elif fields.get("format") != FORMAT:
+            fault = "another release of quantship wrote it"
+        elif (record := Record(**fields)).input != fresh.input:
+            fault = "it is of another model, other rows or other options"
+        elif (record.dtype, fresh.dtype) == ("bfloat16", "float16"):
+            raise Float16OverflowError  # an earlier attempt saw it
+        elif record.dtype == fresh.dtype:  # otherwise float16 overflowed, which has its own note
+            damaged = (n for n, digest in record.files.items() if self._digest(n) != digest)
+            if not (name := next(damaged, None)):
+                return record, ""
+            fault = f"its {name} is damaged"
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(parents=True)
+        return fresh, fault and f"An earlier attempt's journal was dropped, because {fault}."
 
-    def finished_blocks(self) -> Iterator[FinishedBlock]:
-        for index in range(self.position().blocks):
-            yield FinishedBlock(**torch.load(self._folder / f"block-{index}", weights_only=True))
+    def finished_blocks(self) -> Iterator[PackedBlock]:
+        for index in range(self.resumed):
+            with safetensors.safe_open(self._folder / f"block-{index}", "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                yield PackedBlock(tensors, *json.loads(file.metadata()["findings"]))
 
     def activations(
-        self, stream: int, batches: Sequence[Batch], workspace: Workspace
+        self, stream: int, batches: Sequence[Batch], workspace: Workspace, dtype: torch.dtype
     ) -> list[Activation]:
-        """Saved batches are taken apart into rows, since they may since have been halved."""
-        files = (self._folder / f"after-{self.position().blocks}").glob(f"{stream}-*")
-        rows = (row for file in sorted(files) for row in torch.load(file, weights_only=True))
-        return [workspace.keep(torch.stack([next(rows) for _ in batch.rows])) for batch in batches]
+        """One stream's input to the first block that is not finished."""
+        with ExitStack() as stack:
+            rows: dict[str, Any] = {}
+            for name in self._record.files:
+                if name.startswith(f"after-{self.resumed}/{stream}-"):
+                    file = stack.enter_context(safetensors.safe_open(self._folder / name, "pt"))
+                    rows |= dict.fromkeys(file.keys(), file)
+            stacks = (
+                pad_sequence([rows[str(n)].get_tensor(str(n)) for n in batch.numbers], True)
+                for batch in batches
+            )
+            return [workspace.store(stack.to(workspace.device, dtype)) for stack in stacks]
 
-    def record(
-        self, block: FinishedBlock, streams: Sequence[Sequence[Activation]], position: Position
-    ) -> None:
+    def add_block(self, index: int, block: PackedBlock) -> None:
+        """Start to write a finished block."""
+        began = time.monotonic()
         self.wait()
-        self._pending = self._writer.submit(
-            self._write, block, [list(s) for s in streams], position
-        )
+        if self._team.leads:
+            self._pending = self._writer.submit(self._write_block, index, block)
+        self._spent += time.monotonic() - began
+
+    def snapshot_if_due(
+        self,
+        blocks: int,
+        streams: Sequence[Sequence[Activation]],
+        batches: Sequence[Batch],
+        size: int,
+    ) -> None:
+        """Record the activations after so many `blocks`, of `size` bytes, if there is time to."""
+        began = time.monotonic()
+        allowed = TIME_SHARE * (time.time() - self._started) - self._spent
+        if self._team.exchange(size * self._seconds_per_byte <= allowed)[0]:
+            self.snapshot(blocks, streams, batches)
+            self._spent += (seconds := time.monotonic() - began)
+            self._seconds_per_byte = seconds / max(size, 1)
+
+    def snapshot(
+        self, blocks: int, streams: Sequence[Sequence[Activation]], batches: Sequence[Batch]
+    ) -> None:
+        """Make the first so many `blocks` safe. After the last one, no streams are needed."""
+        files: dict[str, str] = {}
+        for stream, hidden in enumerate(streams):
+            for batch, activation in zip(batches, hidden, strict=True):
+                rows = zip(batch.numbers, batch.rows, activation().cpu(), strict=True)
+                tensors = {str(n): values[: len(row.ids)].clone() for n, row, values in rows}
+                files |= self._write(f"after-{blocks}/{stream}-{batch.numbers[0]}", tensors)
+        self.wait()
+        files = {
+            name: digest for theirs in self._team.exchange(files) for name, digest in theirs.items()
+        }
+        if self._team.leads:
+            record = Record(
+                self._record.input, self._record.dtype, blocks, self._block_files | files
+            )
+            fields = asdict(record)
+            write_json(self._folder / RECORD, fields | {"checksum": _checksum(fields)})
+            for older in self._folder.glob("after-*"):
+                if int(older.name.removeprefix("after-")) < blocks:
+                    shutil.rmtree(older)
 
     def wait(self) -> None:
+        """Wait for the block that is being written."""
         pending, self._pending = self._pending, None
         if pending:
-            pending.result()
+            self._block_files |= pending.result()
+
+    def _write_block(self, index: int, block: PackedBlock) -> dict[str, str]:
+        tensors = {
+            n: t.clone(memory_format=torch.contiguous_format) for n, t in block.tensors.items()
+        }
+        findings = json.dumps([block.errors, block.recoveries])
+        return self._write(f"block-{index}", tensors, {"findings": findings})
 
     def _write(
-        self, block: FinishedBlock, streams: list[list[Activation]], position: Position
-    ) -> None:
-        folder = self._folder / f"after-{position.blocks}"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        _save(vars(block), self._folder / f"block-{position.blocks - 1}")
-        for stream, hidden in enumerate(streams):
-            for number, kept in enumerate(hidden):
-                _save(kept.fetch().read(), folder / f"{stream}-{number:08}")
-            hidden.clear()
-        write_json(self._folder / "position.json", vars(position))
-        shutil.rmtree(self._folder / f"after-{position.blocks - 1}", ignore_errors=True)
+        self, name: str, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
+    ) -> dict[str, str]:
+        content, path = safetensors.torch.save(tensors, metadata), self._folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+        return {name: hashlib.sha256(content).hexdigest()}
+
+    def _digest(self, name: str) -> str | None:
+        try:
+            with (self._folder / name).open("rb") as stream:
+                return hashlib.file_digest(stream, "sha256").hexdigest()
+        except FileNotFoundError:
+            return None
 
 
-def _save(value: object, path: Path) -> None:
-    with path.open("wb") as file:  # so that a full disk is an OSError
-        torch.save(value, file)
+def _fields(record: Path) -> dict[str, Any]:
+    try:
+        return read_json(record)
+    except RefusedError:
+        return {}
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

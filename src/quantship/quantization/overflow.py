@@ -1,4 +1,4 @@
-"""Noticing, while calibrating in float32, that a model would overflow when served in float16."""
+"""Noticing, while calibrating, that a model would overflow when served in float16."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,9 +12,16 @@ from quantship.checkpoint.conventions import leaf
 SAFE_PEAK = torch.finfo(torch.float16).max / 2  # real traffic goes beyond any calibration set
 
 
+class Float16OverflowError(Exception):
+    """The model needs bfloat16. The argument, if any, is the activation that showed it."""
+
+
 @contextmanager
 def watching_peak(block: nn.Module, dtype: torch.dtype) -> Iterator[Callable[[], float]]:
-    """Gives a function for the largest value so far, the products within attention included."""
+    """Gives a function for the largest activation so far, the products within attention included.
+
+    Only a model that is to be served in float16 is watched. NaN counts as infinity.
+    """
     peaks: dict[str, torch.Tensor] = {}
 
     def note(
@@ -26,15 +33,18 @@ def watching_peak(block: nn.Module, dtype: torch.dtype) -> Iterator[Callable[[],
                 peaks[key] = torch.maximum(largest, peaks.get(key, largest))
 
     def peak() -> float:
-        found = {name: value.item() for name, value in peaks.items()}
+        if not peaks:
+            return 0.0
+        values = torch.stack(list(peaks.values())).float().nan_to_num(torch.inf, torch.inf)
+        found: dict[str, float] = dict(zip(peaks, values.cpu().tolist(), strict=True))
         queries, keys = (
             next((found[key] for name in names if (key := f"{name} output") in found), 0.0)
             for names in (("q_norm", "q_proj", "qkv_proj"), ("k_norm", "k_proj", "qkv_proj"))
         )
-        return max([queries * keys, *found.values()])
+        return max([*found.values(), queries * keys])
 
     with ExitStack() as stack:
         for path, module in block.named_modules() if dtype == torch.float16 else ():
-            if not path or leaf(path).endswith(("_proj", "_norm", "experts")):
+            if not path or leaf(path).endswith(("_proj", "_norm", "mlp")):
                 stack.enter_context(module.register_forward_hook(partial(note, leaf(path))))
         yield peak

@@ -4,6 +4,7 @@ Over the connection FD it receives the step's name, options and job. It sends ba
 and last an Outcome or an error. Its standard output and error are the step's log.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,7 @@ def _unwind(number: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _unwind)
+    gc.set_threshold(50_000)  # at the default, collecting is a quarter of the time to import torch
     connection = Connection(int(sys.argv[1]))
     uses, options, job = connection.recv()
     try:

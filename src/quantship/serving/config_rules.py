@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from quantship.checkpoint.conventions import leaf, plain_name, text_config
+from quantship.checkpoint.conventions import canonical_name, leaf, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.packed import PER_CHANNEL, Packing
 from quantship.errors import Problem
@@ -155,7 +155,7 @@ def _is_listed(module: str, entries: Sequence[str]) -> bool:
     return any(
         _matches(entry, module)
         if entry.startswith("re:")
-        else plain_name(entry) == plain_name(module)
+        else canonical_name(entry) == canonical_name(module)
         for entry in entries
     )
 

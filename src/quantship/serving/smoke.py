@@ -12,8 +12,9 @@ from quantship.checkpoint.reader import Checkpoint
 from quantship.data.tokens import Encoder
 from quantship.errors import Problem
 from quantship.evaluation.fidelity import token_log_probabilities
+from quantship.model.device import choose_device
 from quantship.model.streamed import StreamedModel
-from quantship.model.workspace import Workspace, choose_device
+from quantship.model.workspace import Workspace
 from quantship.progress import Progress, tracked
 from quantship.serving.probes import Question, Reply, ask, end_of_turn, make_probes
 from quantship.serving.server import Server

@@ -97,7 +97,7 @@ def _references(job: Job) -> tuple[DenseModel, DenseModel | None]:
 
     With no `merge`, the reference is the spec's own model, and there is no base.
     """
-    makers = [ancestor for ancestor in job.ancestors if ancestor.made_this]
+    makers = [ancestor for ancestor in job.ancestors if ancestor.is_producer]
     for maker in reversed(makers):
         if isinstance(maker.options, Merge):
             stored = maker.given.open(job.progress)
@@ -106,7 +106,7 @@ def _references(job: Job) -> tuple[DenseModel, DenseModel | None]:
 
 
 def _calibrated_on(sample: Sample, job: Job) -> int:
-    makers = (ancestor.options for ancestor in job.ancestors if ancestor.made_this)
+    makers = (ancestor.options for ancestor in job.ancestors if ancestor.is_producer)
     used = [m.calibration for m in makers if isinstance(m, Quantize) and m.calibration]
     seen = {row.identity for calibration in used for row in sampled(calibration).rows}
     return sum(row.identity in seen for row in sample.rows)
@@ -125,23 +125,21 @@ def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Prob
 
 def run(options: Evaluate, job: Job) -> Outcome:
     from quantship.data.tokens import token_counts
-    from quantship.evaluation.fidelity import compare
-    from quantship.model.streamed import StreamedModel
-    from quantship.model.workspace import Workspace, choose_device
+    from quantship.evaluation.fidelity import compare_quickly
+    from quantship.model.device import choose_device
+    from quantship.model.workspace import Workspace
 
     checkpoint = job.given.open(job.progress)
     sample = sampled(options)
     rows = encode_rows(sample, options, checkpoint, options.trust_remote_code)
     if not (scored := [row for row in rows if len(row.ids) > 1]):
         raise refusal("no row has a second token to predict", options.data, "Give longer rows.")
-    workspace = Workspace(choose_device(options.device), job.scratch)
+    weights = block_memory(checkpoint.info, family_of(checkpoint.info), copies=3)
+    workspace = Workspace(choose_device(options.device), job.scratch, reserved=weights)
     reference, base = _references(job)
-    candidate, exact = (
-        StreamedModel(rewritten_weights(model), workspace)
-        for model in (checkpoint.dense(), reference)
-    )
-    before = StreamedModel(rewritten_weights(base), workspace) if base else None
-    scores = compare(candidate, exact, before, scored, job.progress)
+    candidate, exact = map(rewritten_weights, (checkpoint.dense(), reference))
+    before = rewritten_weights(base) if base else None
+    scores, dtype = compare_quickly(candidate, exact, before, scored, workspace, job.progress)
 
     notes = list(checkpoint.notes)
     if scores.get("base_kl") == 0:
@@ -158,7 +156,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
     if options.previous:
         ours = regression.Score(scores["perplexity"], int(scores["tokens_scored"]))
         encode = partial(encode_rows, sample, options, trusted=options.trust_remote_code)
-        rival = regression.against_latest(options.previous, ours, encode, workspace, job)
+        rival = regression.against_latest(options.previous, ours, encode, workspace, dtype, job)
         scores |= {name: rival[name] for name in rival.keys() & {"regression"}}
         notes += [] if rival["previous"] else ["Nothing is published yet to compare it with."]
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
@@ -166,6 +164,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
         **rival,
         **finite,
         **token_counts(rows),
+        "compute_dtype": str(dtype).removeprefix("torch."),
         "reference": "fine-tune" if base else "model",
     }
     metrics |= {"rows_in_file": sample.available, "rows_also_calibrated_on": seen}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from quantship.checkpoint.conventions import find_tables, tower
+from quantship.checkpoint.conventions import find_embedding_and_head, tower
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.errors import refusal
 from quantship.lora import tokenizer
@@ -58,7 +58,7 @@ def _recipe(options: Merge, model: ModelInfo) -> Recipe:
     return make_recipe(as_dense(model, options.dtype), adapters)
 
 
-def _on_the_fly(options: Merge, model: ModelInfo) -> QLoraConfig | None:
+def _qlora_config(options: Merge, model: ModelInfo) -> QLoraConfig | None:
     """How to round the base first, to get the weights that training saw."""
     choice = options.base_quantization
     if choice == "none" or (choice == "auto" and model.packed):
@@ -92,7 +92,7 @@ def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
     warnings = [
         f"passed over an incomplete checkpoint: {why}" for f in found for why in f.passed_over
     ]
-    merged, how = _recipe(options, model).model, _on_the_fly(options, model)
+    merged, how = _recipe(options, model).model, _qlora_config(options, model)
     inputs: dict[str, Path] = {}
     rows = _vocabulary(merged)
     for number, folder in enumerate(adapter.path for adapter in adapters):
@@ -119,14 +119,14 @@ def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
 
 
 def _vocabulary(model: ModelInfo) -> int:
-    tables = find_tables(model.tensors)
+    tables = find_embedding_and_head(model.tensors)
     return model.tensors[f"{tables[0]}.weight"].shape[0] if tables else 0
 
 
 def base_as_trained(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel:
     from quantship.lora.merging import as_trained
 
-    how = _on_the_fly(options, stored)
+    how = _qlora_config(options, stored)
     return as_trained(base, how) if how else base
 
 
@@ -166,7 +166,7 @@ def run(options: Merge, job: Job) -> Outcome:
         wider = "float16" if options.dtype == "bfloat16" else "float32"
         lost = f"Rounding to {options.dtype} lost {rounding.share_lost:.0%} of the update."
         notes.append(f"{lost} `dtype: {wider}` keeps more.")
-    onto = _onto(_on_the_fly(options, stored.info), stored.info)
+    onto = _onto(_qlora_config(options, stored.info), stored.info)
     landed = sum((Counter(adapter.towers) for adapter, _ in recipe.adapters), Counter[str]())
     metrics = {
         "adapters": [adapter.path.name for adapter in options.adapter],

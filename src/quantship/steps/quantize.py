@@ -1,32 +1,45 @@
 """quantize: calibrate, solve and pack."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from quantship.checkpoint.description import ModelInfo, as_dense
+from quantship.checkpoint.conventions import text_config
+from quantship.checkpoint.description import ModelInfo, as_dense, with_method
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import Scheme
 from quantship.errors import Problem, refuse_any
-from quantship.model.families import family_of
+from quantship.model.families import Family, family_of
 from quantship.quantization.engines import ENGINES
 from quantship.quantization.layout import quantized_layout
+from quantship.quantization.memory import (
+    CPU_STACK_BYTES,
+    embedding_memory,
+    footprint,
+    guidance_memory,
+    written_tokens,
+)
 from quantship.serving.rules import ShardChecker, layer_problems
 from quantship.serving.versions import GROUP_SIZES
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.options import Choice, Device, OneOrMore, Options, Target, invalid
-from quantship.steps.common.resources import block_memory, gpus_for
+from quantship.steps.common.resources import INTERPRETER_BYTES, block_memory, gpus_for
 from quantship.steps.common.sampling import Sampling, check_rows, encode_rows, sampled
-from quantship.system.machine import gpu_count
+from quantship.system.machine import gpu_count, total_memory
+from quantship.system.text import size_text
+
+MOST_WORKERS = 64
 
 
 class Quantize(Options):
     """Quantize the language model's linear layers with GPTQ, AWQ or plain rounding."""
 
     method: Annotated[Literal["gptq", "awq", "rtn"] | None, Choice] = None
-    effort: Annotated[Literal["fast", "best"], Choice] = "best"
+    effort: Annotated[Literal["fast", "best", "max"], Choice] = "best"
     format: Annotated[Literal["gptq", "awq", "compressed-tensors"] | None, Choice] = None
     bits: Annotated[Literal[4, 8], Choice] = 4
     group_size: Annotated[Literal["auto", 128, 64, 32, -1], Choice] = "auto"
@@ -36,8 +49,9 @@ class Quantize(Options):
     engine: Annotated[Literal["quantship", "autoawq", "auto-gptq"], Choice] = "quantship"
     trust_remote_code: bool = False
     device: Device = "auto"
+    workers: Annotated[int, Field(ge=1, le=MOST_WORKERS)] | None = None
 
-    unkeyed = frozenset({"device", "trust_remote_code"})
+    unkeyed = frozenset({"device", "trust_remote_code", "workers"})
 
     @model_validator(mode="after")
     def _is_calibrated(self) -> Self:
@@ -49,7 +63,8 @@ class Quantize(Options):
 
 def _layout(options: Quantize, model: ModelInfo) -> ModelInfo:
     scheme = Scheme(options.bits, int(options.group_size), bool(options.symmetric))
-    return quantized_layout(model, WRITABLE[str(options.format)], scheme, options.skip)
+    layout = quantized_layout(model, WRITABLE[str(options.format)], scheme, options.skip)
+    return with_method(layout, str(options.method))
 
 
 def _with_defaults(options: Quantize) -> Quantize:
@@ -69,6 +84,15 @@ def _with_defaults(options: Quantize) -> Quantize:
     return options.model_copy(update=update)
 
 
+def _is_solved_here(options: Quantize) -> bool:
+    return options.method != "rtn" and options.engine not in ENGINES
+
+
+def _workers(options: Quantize) -> int | None:
+    """None is one for each GPU that no other step holds."""
+    return options.workers if _is_solved_here(options) else 1
+
+
 def _conflicts(options: Quantize, model: ModelInfo) -> Iterator[Problem]:
     if options.bits not in WRITABLE[str(options.format)].bits:
         cause = f"the {options.format} format cannot hold {options.bits} bits"
@@ -76,6 +100,9 @@ def _conflicts(options: Quantize, model: ModelInfo) -> Iterator[Problem]:
     if options.format == "gptq" and not options.symmetric:
         cause = "vLLM serves the gptq format only if it is symmetric"
         yield Problem(cause, remedy="Set `format: awq` or `format: compressed-tensors`.")
+    if (options.workers or 1) > 1 and not _is_solved_here(options):
+        cause = "`workers` share calibration, which `method: rtn` and other engines do not split"
+        yield Problem(cause, remedy="Leave `workers` out.")
     if not (engine := ENGINES.get(options.engine)):
         return
     has_cuda = options.device != "cpu" and gpu_count() > 0
@@ -117,15 +144,23 @@ def _with_group_size(options: Quantize, model: ModelInfo, target: Target) -> Qua
 
 
 def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
-    family, unused = family_of(model), options.method == "rtn" and options.calibration
+    family, warnings = family_of(model), []
+    if options.method == "rtn" and options.calibration:
+        warnings.append("`method: rtn` does not use `calibration`")
     options = _with_defaults(options)
     refuse_any(_conflicts(options, model))
     options = _with_group_size(options, model, target)
     quantized, inputs = _layout(options, model), {}
     if options.calibration:
         inputs = check_rows(options.calibration, "calibration", model, options.trust_remote_code)
-    memory, disk = block_memory(model, family, copies=10), 2 * quantized.size  # with its journal
-    installs = {}
+    gpus = gpus_for(options.device, _workers(options))
+    memory, disk, installs = block_memory(model, family, copies=3), quantized.size, {}
+    if options.calibration and _is_solved_here(options):
+        dense, tokens = as_dense(model, model.dtype), _most_tokens(options.calibration, family)
+        memory, disk = _needs(options, dense, quantized, tokens, on_gpu=gpus.count > 0)
+        if options.effort == "max" and gpus.count:
+            size = size_text(guidance_memory(dense, itemsize=2))
+            warnings.append(f"`effort: max` holds the whole model, and needs {size} on each GPU")
     if engine := ENGINES.get(options.engine):
         memory += (whole := as_dense(model, model.dtype).size)
         disk += whole
@@ -135,12 +170,38 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
         options,
         _describe(options),
         inputs=inputs,
-        warnings=["`method: rtn` does not use `calibration`"] if unused else [],
+        warnings=warnings,
         memory=memory,
         disk=disk,
         disk_elsewhere=installs,
-        gpus=gpus_for(options.device),
+        gpus=gpus,
     )
+
+
+def _most_tokens(sampling: Sampling, family: Family) -> int:
+    """An upper bound that reads no row. Plain text has at least a byte for each token."""
+    most, file = sampling.samples * sampling.max_length, sampling.data
+    is_plain = file.suffix.lower() in (".jsonl", ".json", ".csv", ".tsv", ".txt")
+    return min(most, file.stat().st_size) if is_plain and not family.towers else most
+
+
+def _needs(
+    options: Quantize, dense: ModelInfo, quantized: ModelInfo, tokens: int, on_gpu: bool
+) -> tuple[int, int]:
+    """Main memory and disk. Activations count in full, though a GPU may have room for them."""
+    streams, itemsize = 1 if options.effort == "fast" else 2, 2 if on_gpu else 4
+    block, copies = footprint(dense, streams, itemsize), 2  # of the result, with the journal's
+    each = block.weights if on_gpu else block.working(block.stack_size(CPU_STACK_BYTES))
+    each = max(each, embedding_memory(dense, itemsize))
+    if options.effort == "max":
+        tokens, copies = tokens + written_tokens(tokens), 5
+        each += guidance_memory(dense, itemsize, weights=not on_gpu)
+    activations = tokens * block.features_per_token * itemsize
+    in_memory = min(activations, total_memory() // 3)
+    snapshots = 2 * streams * tokens * text_config(dense.config)["hidden_size"] * itemsize
+    workers = options.workers or (gpu_count() if on_gpu else 1)
+    memory = workers * (INTERPRETER_BYTES + each) + in_memory
+    return memory, copies * quantized.size + snapshots + (0 if on_gpu else activations - in_memory)
 
 
 def _describe(options: Quantize) -> str:
@@ -150,24 +211,27 @@ def _describe(options: Quantize) -> str:
 
 
 def run(options: Quantize, job: Job) -> Outcome:
-    from quantship.quantization.job import quantize
+    started = time.time()  # imports are part of the run, of which the journal may take a share
+    from quantship.quantization.job import Request, quantize
 
     source = job.given.open(job.progress)
-    job.progress("tokenizing")
-    sampling, trusted = options.calibration, options.trust_remote_code
-    sample = sampled(sampling) if sampling else None
-    done = quantize(
-        source.dense(),
-        _layout(options, source.info),
-        encode_rows(sample, sampling, source, trusted) if sample and sampling else [],
+    sample, rows = None, None
+    if sampling := options.calibration:
+        sample = sampled(sampling)
+        rows = partial(encode_rows, sample, sampling, trusted=options.trust_remote_code)
+    request = Request(
+        source=source.path,
+        digest=job.given.digest,
+        planned=_layout(options, source.info),
+        rows=rows,
         method=ENGINES.get(options.engine) or str(options.method),
-        best=options.effort == "best",
-        device=options.device,
+        effort=options.effort,
         output=job.output,
         scratch=job.scratch,
         journal=job.journal,
-        progress=job.progress,
+        started=started,
     )
+    done = quantize(request, options.device, _workers(options), job.progress)
     shown = {"method", "format", "bits", "group_size", "symmetric", "engine"}
     metrics = options.model_dump(include=shown) | done.metrics
     summary = f"{_describe(options)}, on {metrics['device']}"
@@ -175,7 +239,7 @@ def run(options: Quantize, job: Job) -> Outcome:
         metrics["calibration_rows_in_file"] = sample.available
         kept = f"{len(sample.rows)} of {sample.available:,} rows"
         summary += f", from {kept} ({metrics['calibration_tokens']:,} tokens)"
-    return Outcome(summary, metrics, [*source.notes, *done.notes], done.digests)
+    return Outcome(summary, metrics, done.notes, done.digests)
 
 
-STEP = Step("quantize", 1, "transform", Quantize, check, run)
+STEP = Step("quantize", 2, "transform", Quantize, check, run)

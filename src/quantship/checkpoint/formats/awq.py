@@ -79,15 +79,15 @@ def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
 
 def pack(weight: PackedWeight) -> Parts:
     return {
-        "qweight": pack_bits(_shuffled(weight.codes.T, 4), 4),
-        "qzeros": pack_bits(_shuffled(weight.zeros.T, 4), 4),
-        "scales": weight.scales.T.half(),
+        "qweight": pack_bits(_shuffled(weight.codes.mT, 4), 4),
+        "qzeros": pack_bits(_shuffled(weight.zeros.mT, 4), 4),
+        "scales": weight.scales.mT.half(),
     }
 
 
 def _shuffled(values: torch.Tensor, rows: int) -> torch.Tensor:
     """GEMM words hold outputs 0 2 4 6 1 3 5 7. Transposing 4 x 2 gives that; 2 x 4 undoes it."""
-    return values.reshape(len(values), -1, rows, 8 // rows).mT.flatten(1)
+    return torch.unflatten(values, -1, (-1, rows, 8 // rows)).mT.flatten(-3)
 
 
 def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:

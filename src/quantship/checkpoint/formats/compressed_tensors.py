@@ -80,10 +80,10 @@ def pack(weight: PackedWeight) -> Parts:
     parts = {
         "weight_packed": pack_bits(weight.codes, weight.scheme.bits),
         "weight_scale": weight.scales.half(),
-        "weight_shape": torch.tensor(weight.codes.shape),
+        "weight_shape": torch.tensor(weight.codes.shape[-2:]),
     }
     if not weight.scheme.symmetric:
-        parts["weight_zero_point"] = pack_bits(weight.zeros.T, weight.scheme.bits).T
+        parts["weight_zero_point"] = pack_bits(weight.zeros.mT, weight.scheme.bits).mT
     return parts
 
 

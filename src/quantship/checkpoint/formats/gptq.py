@@ -86,9 +86,9 @@ def _zero_points(qzeros: torch.Tensor, packing: Packing, note: Note) -> torch.Te
 def pack(weight: PackedWeight) -> Parts:
     bits = weight.scheme.bits
     return {
-        "qweight": pack_bits(weight.codes, bits).T,
-        "qzeros": pack_bits((weight.zeros.T - 1) & ((1 << bits) - 1), bits),
-        "scales": weight.scales.T.half(),
+        "qweight": pack_bits(weight.codes, bits).mT,
+        "qzeros": pack_bits((weight.zeros.mT - 1) & ((1 << bits) - 1), bits),
+        "scales": weight.scales.mT.half(),
         "g_idx": weight.group_of_each_column().int(),
     }
 

@@ -17,10 +17,10 @@ from quantship.checkpoint.writer import write_checkpoint
 from quantship.errors import FailedError, Problem, TransientError, is_out_of_memory
 from quantship.model.batches import TokenRow
 from quantship.model.families import family_of
+from quantship.model.hardware import Cpu
 from quantship.progress import Progress
 from quantship.quantization.engines import Engine
-from quantship.quantization.rounding import packed_by_block
-from quantship.quantization.solved import FinishedBlock, SolvedBlock
+from quantship.quantization.export import PackedBlock, SolvedBlock, packed_by_block
 
 
 def run_engine(
@@ -31,7 +31,7 @@ def run_engine(
     device: str,
     scratch: Path,
     progress: Progress,
-) -> Iterator[FinishedBlock]:
+) -> Iterator[PackedBlock]:
     python = engine.environment.program("python", progress)
     request = write_request(source, rows, planned, scratch, progress)
     variables = os.environ | {"HF_HUB_OFFLINE": "1"} | _visible(device)
@@ -94,7 +94,7 @@ def _visible(device: str) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
 
 
-def read_result(result: Checkpoint, planned: ModelInfo) -> Iterator[FinishedBlock]:
+def read_result(result: Checkpoint, planned: ModelInfo) -> Iterator[PackedBlock]:
     blocks = family_of(planned).blocks
     for index, modules in enumerate(packed_by_block(planned)):
         solved = SolvedBlock()
@@ -103,10 +103,9 @@ def read_result(result: Checkpoint, planned: ModelInfo) -> Iterator[FinishedBloc
             if not packing or (packing.shape, packing.scheme) != (wanted.shape, wanted.scheme):
                 cause = f"the engine wrote {packing or 'no packed weight'}, not {wanted.scheme}"
                 raise FailedError(Problem(cause, module, "Leave `engine` out."))
-            solved.packed[module] = WRITABLE[packing.format].unpack(
-                result.parts(module), packing, print
-            )
+            weight = WRITABLE[packing.format].unpack(result.parts(module), packing, print)
+            solved.packed[module,] = weight.map(lambda tensor: tensor[None])
         for name in planned.tensors:  # norms and biases, which AWQ has rescaled
             if name.startswith(f"{blocks}.{index}.") and name.endswith((".weight", ".bias")):
                 solved.rescaled[name] = result.read(name)
-        yield solved.finished(planned)
+        yield solved.pack(planned, Cpu())

@@ -75,7 +75,7 @@ class Ancestor:
     id: str
     options: Options
     given: Source
-    made_this: bool  # it wrote this checkpoint, or one that this was made from
+    is_producer: bool  # it wrote this checkpoint, or one that this was made from
     record: Mapping[str, Any]  # key, options, input digests, versions and metrics, as JSON
 
 

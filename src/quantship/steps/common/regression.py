@@ -15,6 +15,8 @@ from quantship.storage import releases
 from quantship.storage.destinations import open_destination
 
 if TYPE_CHECKING:
+    import torch
+
     from quantship.checkpoint.reader import Checkpoint
     from quantship.model.batches import TokenRow
     from quantship.model.workspace import Workspace
@@ -43,6 +45,7 @@ def against_latest(
     ours: Score,
     encode: Callable[[Checkpoint], list[TokenRow]],
     workspace: Workspace,
+    dtype: torch.dtype,
     job: Job,
 ) -> dict[str, Any]:
     """Score the latest published version on the same rows, and return the comparison's metrics."""
@@ -60,7 +63,7 @@ def against_latest(
         raise refusal("the version to compare with is damaged", to.location(version), remedy)
     (folder := job.scratch / "previous").mkdir()
     rival = Checkpoint(to.fetch(version, manifest["files"], folder, job.progress))
-    model = StreamedModel(rewritten_weights(rival.dense()), workspace)
+    model = StreamedModel(rewritten_weights(rival.dense()), workspace, dtype)
     rows = [row for row in encode(rival) if len(row.ids) > 1]
     loss = -sum(sum(row.values()) for row in token_log_probabilities(model, rows, job.progress))
     # Each reads the rows with its own tokenizer, so both losses are spread over our tokens.

@@ -2,19 +2,27 @@
 
 Usage: python benchmarks/quantize.py PART... --calibration ROWS.jsonl --heldout ROWS.jsonl
 
-gptq       both efforts and AWQ beside llm-compressor, asymmetric
-symmetric  both efforts beside llm-compressor
+gptq       `fast`, `best` and `max` beside llm-compressor, asymmetric
+quick      the same without `max`
+all        the same with AWQ too
+symmetric  `fast` and `best` beside llm-compressor
+autoround  AutoRound at its defaults
+precision  `fast` and `best` in float32, on a CPU that would use bfloat16
+busy       the default threads beside one thread, while other programs take the cores
 gptqmodel  GPTQModel, then a LoRA trained on its 4-bit result, merged and quantized again
 awq        `fast` beside AutoAWQ: accuracy on 4 rows, and speed on 3 layers
-confirm    only GPTQ's asymmetric comparison, for another model or text
 memory     peak memory of `best` on the model's first --layers
 """
 
 import argparse
 import json
 import os
+import subprocess
+import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,6 +38,7 @@ from quantship.checkpoint.writer import write_checkpoint
 from quantship.data.rows import read_rows
 from quantship.data.tokens import Encoder
 
+GPTQ = [("gptq", effort) for effort in ("fast", "best", "max")]
 HEADER = ["Tool", "Seconds", "Times the peer's speed", "KL", "Of the peer's KL", "Peak GiB"]
 
 
@@ -52,12 +61,45 @@ def side_by_side(title, bench, model, heldout, results):
     print_table(HEADER, rows)
 
 
-def against_llmcompressor(bench, model, rows, heldout, grid="asymmetric", methods=("gptq",)):
-    results = {"llm-compressor GPTQ": bench.peer("llmcompressor", model, rows, grid)}
-    for method in methods:
-        for effort in ("fast", "best"):
-            results[f"{method} `{effort}`"] = bench.ours(model, rows, method, effort, grid)
+def against_llmcompressor(bench, model, rows, heldout, settings=GPTQ[:2], grid="asymmetric"):
+    results = {"llm-compressor GPTQ": bench.llmcompressor(model, rows, grid)}
+    for method, effort in settings:
+        results[f"{method} `{effort}`"] = bench.ours(model, rows, method, effort, grid)
     side_by_side(grid, bench, model, heldout, results)
+
+
+def report(title, bench, model, heldout, run):
+    kl = bench.score(run.folder, model, heldout)["kl"]
+    print(f"{title}: {run.seconds:.0f} s, KL {kl:.4f}, {run.gib:.2f} GiB", flush=True)
+
+
+def autoround(bench, model, rows, heldout):
+    report("AutoRound", bench, model, heldout, bench.peer("autoround", model, rows, "asymmetric"))
+
+
+def in_float32(bench, model, rows, heldout):
+    plain = replace(bench, variables={"ATEN_CPU_CAPABILITY": "avx2"})
+    for method, effort in GPTQ[:2]:
+        report(
+            f"`{effort}` in float32", bench, model, heldout, plain.ours(model, rows, method, effort)
+        )
+
+
+def on_a_busy_machine(bench, model, rows, heldout):
+    short, table = first_layers(bench, model, 6), []
+    spinning = {"GOMP_SPINCOUNT": "300000"}  # OpenMP's own default
+    settings = [(1, {}), (None, {}), (None, spinning)]
+    for load in (0, bench.threads // 2, bench.threads):
+        with ExitStack() as stack:
+            for _ in range(load):
+                other = stack.enter_context(
+                    subprocess.Popen([sys.executable, "-c", "while 1: pass"])
+                )
+                stack.callback(other.kill)
+            benches = (replace(bench, threads=n, variables=given) for n, given in settings)
+            one, *others = (each.ours(short, rows, "gptq", "fast").seconds for each in benches)
+        table.append((load, f"{one:.1f}", *(f"{seconds / one:.2f}" for seconds in others)))
+    print_table(["Busy programs", "One thread, seconds", "Default", "OpenMP's default"], table)
 
 
 def first_layers(bench, model, count):
@@ -104,8 +146,7 @@ def train_lora(base, rows, folder):
 
 def after_gptqmodel(bench, model, rows, heldout):
     packed = bench.peer("gptqmodel", model, rows, "asymmetric")
-    kl = bench.score(packed.folder, model, heldout)["kl"]
-    print(f"\nGPTQModel: {packed.seconds:.0f} s, KL {kl:.4f}, {packed.gib:.2f} GiB\n", flush=True)
+    report("GPTQModel", bench, model, heldout, packed)
 
     base = bench.steps(packed.folder, {"uses": "dequantize", "dtype": "float32"}).folder
     train_lora(base, rows, adapter := bench.folder())
@@ -113,7 +154,7 @@ def after_gptqmodel(bench, model, rows, heldout):
     live, merged = (bench.steps(base, merge | {"dtype": d}).folder for d in ("float32", "float16"))
     rounding = {"uses": "quantize", "method": "rtn", "format": "awq", "group_size": 64}
     folders = {
-        "llm-compressor GPTQ": bench.peer("llmcompressor", merged, rows, "asymmetric").folder,
+        "llm-compressor GPTQ": bench.llmcompressor(merged, rows, "asymmetric").folder,
         "gptq `best`": bench.ours(merged, rows, "gptq", "best").folder,
         "rtn": bench.steps(merged, rounding).folder,
     }
@@ -134,11 +175,15 @@ def memory(bench, model, rows, depths):
 
 
 PARTS = {
-    "gptq": lambda *given: against_llmcompressor(*given, methods=("gptq", "awq")),
-    "symmetric": lambda *given: against_llmcompressor(*given, grid="symmetric"),
+    "gptq": partial(against_llmcompressor, settings=GPTQ),
+    "quick": against_llmcompressor,
+    "all": partial(against_llmcompressor, settings=[*GPTQ, ("awq", "fast"), ("awq", "best")]),
+    "symmetric": partial(against_llmcompressor, grid="symmetric"),
+    "autoround": autoround,
+    "precision": in_float32,
+    "busy": on_a_busy_machine,
     "gptqmodel": after_gptqmodel,
     "awq": against_autoawq,
-    "confirm": against_llmcompressor,
 }
 
 

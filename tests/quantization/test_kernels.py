@@ -115,4 +115,5 @@ def test_a_kernel_that_raises_gives_way_with_a_warning(sound_kernels, monkeypatc
 
 
 if __name__ == "__main__":  # the interpreter has no bfloat16 arithmetic
+    ops.cpu_has_bfloat16 = lambda: False  # so that PyTorch's sums are unrounded, as on a GPU
     assert_the_kernels_match_pytorch(CPU, [torch.float16, torch.float32])

@@ -61,9 +61,8 @@ def quantize_with_guidance(
     with best.model.whole() as (whole, blocks):
         fishers = measure_fishers(best, whole, blocks, kept, progress)
         written = write_rows(best, whole, kept, progress)
-    done = replace(guided, fishers=fishers).quantize(
-        [*kept, *written], output, progress, "blocks with guidance"
-    )
+    guided = replace(guided, fishers=fishers)
+    done = guided.quantize([*kept, *written], output, progress, "blocks with guidance")
     rival = best.quantize(kept, scratch / "best", progress, "blocks to compare with")
 
     def kl(folder: Path) -> float:

@@ -8,7 +8,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, as_dense, with_method
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import Scheme
@@ -157,7 +156,8 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
     memory, disk, installs = block_memory(model, family, copies=3), quantized.size, {}
     if options.calibration and _is_solved_here(options):
         dense, tokens = as_dense(model, model.dtype), _most_tokens(options.calibration, family)
-        memory, disk = _needs(options, dense, quantized, tokens, on_gpu=gpus.count > 0)
+        memory = _memory(options, dense, tokens, on_gpu=gpus.count > 0)
+        disk *= 4 if options.effort == "max" else 2  # each walk's result, and its journal
         if options.effort == "max" and gpus.count:
             size = size_text(guidance_memory(dense, itemsize=2))
             warnings.append(f"`effort: max` holds the whole model, and needs {size} on each GPU")
@@ -185,23 +185,18 @@ def _most_tokens(sampling: Sampling, family: Family) -> int:
     return min(most, file.stat().st_size) if is_plain and not family.towers else most
 
 
-def _needs(
-    options: Quantize, dense: ModelInfo, quantized: ModelInfo, tokens: int, on_gpu: bool
-) -> tuple[int, int]:
-    """Main memory and disk. Activations count in full, though a GPU may have room for them."""
+def _memory(options: Quantize, dense: ModelInfo, tokens: int, on_gpu: bool) -> int:
+    """Main memory. Activations count until they would go to disk, though a GPU may hold them."""
     streams, itemsize = 1 if options.effort == "fast" else 2, 2 if on_gpu else 4
-    block, copies = footprint(dense, streams, itemsize), 2  # of the result, with the journal's
+    block = footprint(dense, streams, itemsize)
     each = block.weights if on_gpu else block.working(block.stack_size(CPU_STACK_BYTES))
     each = max(each, embedding_memory(dense, itemsize))
     if options.effort == "max":
-        tokens, copies = tokens + written_tokens(tokens), 5
+        tokens += written_tokens(tokens)
         each += guidance_memory(dense, itemsize, weights=not on_gpu)
-    activations = tokens * block.features_per_token * itemsize
-    in_memory = min(activations, total_memory() // 3)
-    snapshots = 2 * streams * tokens * text_config(dense.config)["hidden_size"] * itemsize
+    activations = min(tokens * block.features_per_token * itemsize, total_memory() // 3)
     workers = options.workers or (gpu_count() if on_gpu else 1)
-    memory = workers * (INTERPRETER_BYTES + each) + in_memory
-    return memory, copies * quantized.size + snapshots + (0 if on_gpu else activations - in_memory)
+    return workers * (INTERPRETER_BYTES + each) + activations
 
 
 def _describe(options: Quantize) -> str:

@@ -62,8 +62,16 @@ def export_of(dense, tmp_path):
 def test_the_awq_format_is_no_obstacle_to_another_method(inputs, tmp_path):
     rounded = export(inputs, tmp_path, "awq", "rtn")
     assert "AWQ" not in merging(inputs, tmp_path, inputs / "base", rounded)
-    config = described(run_step("dequantize", rounded, tmp_path).path).config
-    assert not {"quantized_with", "dequantized_from"} & config.keys()
+    dense = described(run_step("dequantize", rounded, tmp_path).path)
+    assert (dense.method, dense.rescaled_by) == (None, None)
+
+
+def test_a_base_named_awq_may_have_had_only_the_format(inputs, tmp_path):
+    rounded = export(inputs, tmp_path, "awq", "rtn")
+    for base in (rounded, run_step("dequantize", rounded, tmp_path).path):
+        assert "format without its method" in merging(inputs, tmp_path, "acme/tiny-AWQ", base)
+    with pytest.raises(RefusedError, match="AWQ rescales channels"):
+        merging(inputs, tmp_path, "acme/tiny-AWQ", export(inputs, tmp_path, "gptq", "rtn"))
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -24,6 +24,7 @@ QUANTIZED_WITH = "quantized_with"  # the method that made the packed weights
 DEQUANTIZED_FROM = "dequantized_from"  # see ModelInfo.rescaled_by
 RESCALING = {"awq": "AWQ", "smoothquant": "SmoothQuant"}  # methods, and their names in prose
 UNKNOWN = "unknown"
+AWQ_FORMAT = "awq-format"  # AWQ's format, holding a method that does not rescale
 RECIPE = "recipe.yaml"  # llm-compressor's list of what it applied
 
 
@@ -63,6 +64,12 @@ class ModelInfo:
         """
         evidence = (self.method, self.logged_method, self.config.get(DEQUANTIZED_FROM))
         return next((method for method in (*RESCALING, UNKNOWN) if method in evidence), None)
+
+    @property
+    def has_awq_format(self) -> bool:
+        """Whether it is stored in AWQ's format or was, which is enough for a name to say AWQ."""
+        formats = {packing.format for packing in self.packed.values()}
+        return "awq" in formats or self.config.get(DEQUANTIZED_FROM) == AWQ_FORMAT
 
     @property
     def dtype(self) -> str:
@@ -176,8 +183,8 @@ def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
         if tensor.dtype in FLOATS and tensor.dtype != kept:
             tensors[name] = replace(tensor, dtype=dtype)
     config = with_dtype(without_quantization(model.config), dtype)
-    if model.rescaled_by:
-        config[DEQUANTIZED_FROM] = model.rescaled_by
+    if model.rescaled_by or model.has_awq_format:
+        config[DEQUANTIZED_FROM] = model.rescaled_by or AWQ_FORMAT
     dense = replace(model, config=config, tensors=tensors, packed={}, warnings=())
     return replace(dense, declared={}, logged_method=None)
 

@@ -176,6 +176,11 @@ def base_warnings(adapter: Path, model: ModelInfo) -> Sequence[str]:
         was, was_quantized, certain = seen.rescaled_by, bool(seen.packed), True
     elif _short_name(name) == given:
         return []
+    elif was == "awq" != now and model.has_awq_format:  # the name may mean only the format
+        return [
+            f"the adapter was trained on {name}. {model.label} has AWQ's format without its "
+            "method: if that base had the method too, the result will be wrong"
+        ]
 
     if was != now and certain and (method := RESCALING.get(was or "") or RESCALING.get(now or "")):
         made, other = (name, model.label) if was in RESCALING else (model.label, name)

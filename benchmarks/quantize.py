@@ -86,7 +86,7 @@ def in_float32(bench, model, rows, heldout):
 
 
 def on_a_busy_machine(bench, model, rows, heldout):
-    short, table = first_layers(bench, model, 6), []
+    table = []
     spinning = {"GOMP_SPINCOUNT": "300000"}  # OpenMP's own default
     settings = [(1, {}), (None, {}), (None, spinning)]
     for load in (0, bench.threads // 2, bench.threads):
@@ -97,7 +97,7 @@ def on_a_busy_machine(bench, model, rows, heldout):
                 )
                 stack.callback(other.kill)
             benches = (replace(bench, threads=n, variables=given) for n, given in settings)
-            one, *others = (each.ours(short, rows, "gptq", "fast").seconds for each in benches)
+            one, *others = (each.ours(model, rows, "gptq", "fast").seconds for each in benches)
         table.append((load, f"{one:.1f}", *(f"{seconds / one:.2f}" for seconds in others)))
     print_table(["Busy programs", "One thread, seconds", "Default", "OpenMP's default"], table)
 

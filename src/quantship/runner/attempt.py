@@ -3,7 +3,6 @@
 An attempt can be made on any machine that sees the store.
 """
 
-import os
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +30,7 @@ from quantship.steps.common.contract import Ancestor, Job, Outcome, Source
 from quantship.storage.digests import digest_of
 from quantship.storage.history import RunFolder
 from quantship.storage.store import CHECKPOINT, LOG, Entry
+from quantship.system.cpu import thread_variables
 from quantship.system.machine import package_versions
 
 FIRST_PAUSE, LONGEST_PAUSE = 2.0, 300.0
@@ -222,9 +222,8 @@ def _make(
     kind, store = step.spec.step, plan.store
     job.scratch.mkdir()
     checked, timeout = step.checked, step.spec.timeout
-    with reserved(checked.memory, checked.gpus, progress) as variables:
-        if plan.has_branches and "OMP_WAIT_POLICY" not in os.environ:
-            variables["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the others
+    with reserved(checked.memory, checked.gpus, progress) as gpu_variables:
+        variables = gpu_variables | thread_variables(has_company=plan.has_branches)
         outcome = supervise(kind.name, checked.options, job, variables, log, timeout, progress)
     for path, digest in read.items():
         if store.digests.of(path, progress) != digest:

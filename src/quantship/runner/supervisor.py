@@ -27,7 +27,6 @@ from quantship.errors import (
 from quantship.progress import Progress
 from quantship.steps.common.contract import Job, Outcome
 from quantship.steps.common.options import Options
-from quantship.system.cpu import thread_variables
 from quantship.system.machine import NO_TELEMETRY
 from quantship.system.processes import GRACE_SECONDS, guarded
 from quantship.system.text import duration_text
@@ -55,7 +54,7 @@ def supervise(
         _redacted_into(log) as output,
         guarded(
             command,
-            env={**os.environ, **thread_variables(), **_CHILD_VARIABLES, **variables},
+            env={**os.environ, **_CHILD_VARIABLES, **variables},
             pass_fds=[theirs.fileno()],
             stdout=output,
             stderr=output,

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import psutil
 
-# OpenMP's threads spin at each barrier, by default for milliseconds. When another program has
-# taken one thread's core, the others then spin through their time slices, thousands of times.
-SPINS = 2000
+# OpenMP's threads spin at each barrier for milliseconds, which is fastest on a quiet machine. When
+# another program has taken one thread's core, the others spin through their time slices.
+SPINS_UNDER_LOAD = 2000
+WATCH_SECONDS = 0.1
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -26,9 +27,19 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cores
 
 
-def thread_variables() -> dict[str, str]:
-    """Defaults for a child's environment. Those that the user has set are left out."""
-    variables = {"OMP_NUM_THREADS": str(usable_cores())}
-    if "OMP_WAIT_POLICY" not in os.environ:
-        variables["GOMP_SPINCOUNT"] = str(SPINS)
+def idle_cpus() -> float:
+    """How many of the CPUs that this process may run on have nothing to do just now."""
+    allowed, used = os.sched_getaffinity(0), psutil.cpu_percent(WATCH_SECONDS, percpu=True)
+    return sum(1 - percent / 100 for cpu, percent in enumerate(used) if cpu in allowed)
+
+
+def thread_variables(has_company: bool) -> dict[str, str]:
+    """Defaults for a child's environment. Those that the user has set are left out.
+
+    `has_company` says that other work will start beside it, though the cores may be idle now.
+    """
+    threads = usable_cores()
+    variables = {"OMP_NUM_THREADS": str(threads)}
+    if "OMP_WAIT_POLICY" not in os.environ and (has_company or idle_cpus() < threads - 0.5):
+        variables["GOMP_SPINCOUNT"] = str(SPINS_UNDER_LOAD)
     return {name: value for name, value in variables.items() if name not in os.environ}

@@ -99,3 +99,9 @@ def test_a_model_that_does_not_fit_whole_is_refused(inputs, tmp_path, monkeypatc
     rows = str(inputs / "calibration.jsonl")
     with pytest.raises(RefusedError, match=r"holds the whole model.*\n.*`effort: best`"):
         run_step("quantize", inputs / "base", tmp_path, effort="max", calibration=rows)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_gradient_keeps_its_direction_at_the_root_of_its_length(dtype):
+    gradients = torch.tensor([[0, 4096], [0, 0], [-0.25, 0]], dtype=dtype)  # padding's is zero
+    assert guidance._tempered(gradients).tolist() == [[0, 64], [0, 0], [-0.5, 0]]

@@ -119,7 +119,7 @@ def measure_fishers(
     def collect(site: Sequence[str], name: str, gradient: torch.Tensor) -> None:
         arrived[name] = gradient.flatten(0, -2)
         if all(part in arrived for part in site):
-            add_product(fishers[site[0]], torch.cat([arrived.pop(part) for part in site], 1))
+            add_product(fishers[site[0]], _tempered(torch.cat([arrived.pop(p) for p in site], 1)))
 
     def watch(site: Sequence[str], name: str, _: object, __: object, output: torch.Tensor) -> None:
         output.register_hook(partial(collect, site, name))
@@ -143,6 +143,15 @@ def measure_fishers(
         fishers[name] = fisher.cpu()
     # Gradients may overflow float16 where activations do not. Such a layer is solved unguided.
     return {name: fisher for name, fisher in fishers.items() if fisher.isfinite().all()}
+
+
+def _tempered(gradients: torch.Tensor) -> torch.Tensor:
+    """Each token's gradient at the square root of its length.
+
+    Otherwise a few tokens, and an attention sink above all, would outweigh all the others.
+    """
+    lengths = torch.linalg.vector_norm(gradients, dim=1, keepdim=True, dtype=torch.float32)
+    return (gradients * lengths.clamp(min=1e-30).rsqrt()).to(gradients.dtype)
 
 
 def _backpropagate(whole: Skeleton, batch: Batch, dtype: torch.dtype, seed: int) -> None:

@@ -118,7 +118,7 @@ def test_snapshots_are_as_frequent_as_5_percent_allows(
     now, taken, cost = [0.0], [], 4.0
     monkeypatch.setattr(time, "time", lambda: now[0])
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    record = journal.Journal(tmp_path / "journal", "input", "float16", Team(), started=0)
+    record = journal.Journal(journal.Journals(tmp_path, "input", "float16", Team(), 0), "blocks")
 
     def snapshot(blocks, *_):
         taken.append(blocks)

@@ -218,13 +218,9 @@ def test_a_writer_that_fails_stops_the_solver(tmp_path):
 
 
 def test_non_finite_activations_name_the_layer_and_the_row(tmp_path):
-    # Every weight is finite, but token 200 alone has a feature that a huge norm weight blows up.
-    model, rows = models.make_model(), models.token_rows(4, vocabulary=100)
+    rows = models.token_rows(4, vocabulary=100)
     rows[2, 5] = 200
-    with torch.no_grad():
-        model.model.embed_tokens.weight[:, 0] = (torch.arange(models.VOCABULARY) == 200).float()
-        model.model.layers[0].input_layernorm.weight[0] = 1e38
-    base = models.save_model(model, tmp_path / "base", torch.bfloat16)
+    base = models.save_model(models.blown_up_by(200), tmp_path / "base", torch.bfloat16)
     with pytest.raises(FailedError, match=r"layers\.0\.self_attn\.q_proj: .* row at .*rows:3"):
         run_step(
             "quantize", base, tmp_path, calibration=str(models.write_ids(tmp_path / "rows", rows))

@@ -62,12 +62,9 @@ def test_a_dead_worker_is_survived_by_resuming_and_the_bytes_repeat(project):
 
 @pytest.mark.slow
 def test_a_fault_on_one_workers_row_is_named(tmp_path):
-    model, rows = models.make_model(), models.token_rows(2, vocabulary=100)
+    rows = models.token_rows(2, vocabulary=100)
     rows[1, 5] = 200
-    with torch.no_grad():
-        model.model.embed_tokens.weight[:, 0] = (torch.arange(models.VOCABULARY) == 200).float()
-        model.model.layers[0].input_layernorm.weight[0] = 1e38
-    base = models.save_model(model, tmp_path / "base", torch.bfloat16)
+    base = models.save_model(models.blown_up_by(200), tmp_path / "base", torch.bfloat16)
     calibration = str(models.write_ids(tmp_path / "rows", rows))
     with pytest.raises(FailedError, match=r"layers\.0\.self_attn\.q_proj: .* row at .*rows:2"):
         run_step("quantize", base, tmp_path, calibration=calibration, workers=3)  # one has no row

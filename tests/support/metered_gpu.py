@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from quantship.model.hardware import Gpu
+from quantship.model.hardware import Cuda
 from quantship.quantization import calibration, kernels, ops
 
 DEVICE = torch.device("meta")
@@ -66,9 +66,9 @@ class Meter(TorchDispatchMode):
         monkeypatch.setattr(torch.Tensor, "record_stream", nothing)
         # One element stands for them all, so that the host needs no memory either.
         hollow = lambda _, shape, dtype: torch.zeros((), dtype=dtype).expand(shape)  # noqa: E731
-        monkeypatch.setattr(Gpu, "host_buffer", hollow)
+        monkeypatch.setattr(Cuda, "host_buffer", hollow)
         stage = lambda _, p: torch.empty(sum(map(len, p)), *p[0].shape[1:], dtype=p[0].dtype)  # noqa: E731
-        monkeypatch.setattr(Gpu, "stage", stage)
+        monkeypatch.setattr(Cuda, "stage", stage)
         monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", self._attention)
         monkeypatch.setattr(calibration, "ops_for", lambda *_: ops.triton_ops())
         for name in ("clipping", "sweep", "linear", "product"):

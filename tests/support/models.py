@@ -95,6 +95,14 @@ def make_model(model_type="llama", seed=0, **settings):
     return model.eval()
 
 
+def blown_up_by(token):
+    """Every weight is finite, but this token alone has a feature that a norm blows up."""
+    model = make_model()
+    model.model.embed_tokens.weight.data[:, 0] = (torch.arange(VOCABULARY) == token).float()
+    model.model.layers[0].input_layernorm.weight.data[0] = 1e38
+    return model
+
+
 def save_model(model, folder, dtype=torch.float16, **options):
     model.to(dtype).save_pretrained(folder, **options)
     make_tokenizer().save_pretrained(folder)

@@ -67,7 +67,7 @@ class Cpu:
         return OnHost(tensor)
 
 
-class Gpu(Cpu):
+class Cuda(Cpu):
     """Copies go through pinned memory on streams of their own, beside the arithmetic."""
 
     is_gpu = True
@@ -117,4 +117,4 @@ class Gpu(Cpu):
 
 
 def hardware_for(device: torch.device) -> Cpu:
-    return Cpu() if device.type == "cpu" else Gpu(device)
+    return Cpu() if device.type == "cpu" else Cuda(device)

@@ -43,7 +43,7 @@ class Workspace:
         halvings: int = 0,
         sharers: int = 1,
     ) -> None:
-        self.device, self.halvings = device, halvings
+        self.device, self._halvings = device, halvings
         self.hardware = hardware_for(device)
         self.spilled = False
         self._scratch = scratch
@@ -57,9 +57,9 @@ class Workspace:
     def batch_tokens(self, bytes_per_token: int) -> int:
         """The tokens in a batch. A power of two does not change with every byte that is free."""
         if self.device.type == "cpu":
-            return CPU_BATCH_TOKENS >> self.halvings
+            return CPU_BATCH_TOKENS >> self._halvings
         fitting = max(1, self._spare // 4 // bytes_per_token)
-        return min(GPU_BATCH_TOKENS >> self.halvings, 1 << fitting.bit_length() - 1)
+        return min(GPU_BATCH_TOKENS >> self._halvings, 1 << fitting.bit_length() - 1)
 
     def store(self, tensor: torch.Tensor) -> Activation:
         """Keep a tensor in the nearest place that has room for it."""

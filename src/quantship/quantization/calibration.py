@@ -67,7 +67,7 @@ class Calibrator:
         self, rows: Sequence[TokenRow], folder: Path, progress: Progress, walk: str = "blocks"
     ) -> Exported:
         """Solve every block on these rows. The leader writes the checkpoint to `folder`."""
-        journal, model, team = self.journals.open(walk), self.model, self.solver.team
+        journal, model, team = Journal(self.journals, walk), self.model, self.solver.team
         blocks, done, activity = self.blocks(rows, journal), Exported(), f"quantizing {walk}"
         try:
             if team.leads:

@@ -47,7 +47,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Journals:
-    """A step's journals, one for each walk through the blocks."""
+    """What a step's journals have in common. There is one for each walk through the blocks."""
 
     folder: Path
     input: str
@@ -55,19 +55,17 @@ class Journals:
     team: Team
     started: float  # when the run did, since the epoch
 
-    def open(self, walk: str) -> "Journal":
-        return Journal(self.folder / walk, self.input, self.dtype, self.team, self.started)
-
 
 class Journal:
     """One walk's journal. `note` says why an earlier one was dropped, if one was."""
 
-    def __init__(self, folder: Path, input: str, dtype: str, team: Team, started: float) -> None:
-        self._folder, self._team, self._started = folder, team, started
+    def __init__(self, journals: Journals, walk: str) -> None:
+        team = self._team = journals.team
+        self._folder, self._started = journals.folder / walk, journals.started
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[dict[str, str]] | None = None
         self._spent, self._seconds_per_byte = 0.0, 1 / SLOW_DISK
-        fresh = Record(input, dtype)
+        fresh = Record(journals.input, journals.dtype)
         self._record, self.note = team.exchange(self._open(fresh) if team.leads else (fresh, ""))[0]
         self.resumed = self._record.blocks
         self._block_files = {n: d for n, d in self._record.files.items() if n.startswith("block-")}

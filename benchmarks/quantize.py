@@ -7,7 +7,7 @@ quick      the same without `max`
 all        the same with AWQ too
 symmetric  `fast` and `best` beside llm-compressor
 autoround  AutoRound at its defaults
-precision  `fast` and `best` in float32, on a CPU that would use bfloat16
+precision  `fast` and `best` in bfloat16 beside float32, on any CPU
 busy       the default threads beside one thread, while other programs take the cores
 gptqmodel  GPTQModel, then a LoRA trained on its 4-bit result, merged and quantized again
 awq        `fast` beside AutoAWQ: accuracy on 4 rows, and speed on 3 layers
@@ -29,6 +29,7 @@ import torch
 from huggingface_hub import snapshot_download
 from measure import machine, print_table
 from peft import LoraConfig, get_peft_model
+from precision import quantize_in
 from tools import Bench
 from transformers import AutoModelForCausalLM
 
@@ -77,12 +78,13 @@ def autoround(bench, model, rows, heldout):
     report("AutoRound", bench, model, heldout, bench.peer("autoround", model, rows, "asymmetric"))
 
 
-def in_float32(bench, model, rows, heldout):
-    plain = replace(bench, variables={"ATEN_CPU_CAPABILITY": "avx2"})
-    for method, effort in GPTQ[:2]:
-        report(
-            f"`{effort}` in float32", bench, model, heldout, plain.ours(model, rows, method, effort)
-        )
+def in_both_types(bench, model, rows, heldout):
+    table = []
+    for _, effort in GPTQ[:2]:
+        folders = (quantize_in(d, bench, model, rows, effort) for d in ("float32", "bfloat16"))
+        wide, narrow = (bench.score(folder, model, heldout)["kl"] for folder in folders)
+        table.append((f"`{effort}`", f"{wide:.4f}", f"{narrow:.4f}", f"{narrow / wide - 1:+.1%}"))
+    print_table(["Effort", "KL in float32", "In bfloat16", "Change"], table)
 
 
 def on_a_busy_machine(bench, model, rows, heldout):
@@ -180,7 +182,7 @@ PARTS = {
     "all": partial(against_llmcompressor, settings=[*GPTQ, ("awq", "fast"), ("awq", "best")]),
     "symmetric": partial(against_llmcompressor, grid="symmetric"),
     "autoround": autoround,
-    "precision": in_float32,
+    "precision": in_both_types,
     "busy": on_a_busy_machine,
     "gptqmodel": after_gptqmodel,
     "awq": against_autoawq,

@@ -82,16 +82,18 @@ class Bench:
         *_, last = json.loads(run.output)["steps"].values()
         return Result(Path(last["checkpoint"]), run.seconds, run.gib, run.gpu_gib)
 
-    def ours(self, model, rows, method, effort, grid="asymmetric"):
-        options = {
+    def options(self, rows, method, effort, grid="asymmetric"):
+        return {
             "method": method,
             "effort": effort,
+            "format": "compressed-tensors",
             "group_size": self.group_size,
             "symmetric": grid == "symmetric",
+            "calibration": {"data": str(rows), "samples": len(rows.read_text().splitlines())},
         }
-        whole = {"data": str(rows), "samples": len(rows.read_text().splitlines())}
-        step = {"uses": "quantize", "format": "compressed-tensors", "calibration": whole}
-        return self.steps(model, step | options)
+
+    def ours(self, model, *settings):
+        return self.steps(model, {"uses": "quantize"} | self.options(*settings))
 
     def score(self, folder, reference, heldout, base=None):
         space = Workspace(choose_device("auto"), self.work)

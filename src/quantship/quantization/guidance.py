@@ -151,7 +151,7 @@ def _tempered(gradients: torch.Tensor) -> torch.Tensor:
     Otherwise a few tokens, and an attention sink above all, would outweigh all the others.
     """
     lengths = torch.linalg.vector_norm(gradients, dim=1, keepdim=True, dtype=torch.float32)
-    return (gradients * lengths.clamp(min=1e-30).rsqrt()).to(gradients.dtype)
+    return torch.mul(gradients, lengths.clamp(min=1e-30).rsqrt()).to(gradients.dtype)
 
 
 def _backpropagate(whole: Skeleton, batch: Batch, dtype: torch.dtype, seed: int) -> None:

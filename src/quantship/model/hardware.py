@@ -40,6 +40,19 @@ def float32_products_in(backend: Any, precision: str) -> Iterator[None]:
         backend.matmul.fp32_precision = before
 
 
+@contextmanager
+def fast_float32_products() -> Iterator[None]:
+    """Run float32 products the quickest way that keeps at least float16's precision."""
+    # PyTorch gives them to oneDNN only if it may round to bfloat16, which it does only with AMX.
+    # Elsewhere it stays exact, and on AMD it takes up to half of MKL's time.
+    exact = cpu_has_bfloat16() and not torch.cpu._is_amx_tile_supported()
+    with (
+        float32_products_in(torch.backends.cuda, "tf32"),
+        float32_products_in(torch.backends.mkldnn, "bf16" if exact else "ieee"),
+    ):
+        yield
+
+
 class Cpu:
     """The device is the host, so nothing is ever copied."""
 

@@ -17,7 +17,7 @@ from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import DenseModel
 from quantship.model.batches import Batch, TokenRow, longest_first
-from quantship.model.hardware import float32_products_in, hardware_for
+from quantship.model.hardware import fast_float32_products, hardware_for
 from quantship.model.streamed import BlockCall, StreamedModel
 from quantship.model.workspace import Activation, Workspace
 from quantship.progress import Progress
@@ -129,10 +129,9 @@ class Calibrator:
             for number, inputs in enumerate(hidden)
         ]
         settings = (solver, self.planned.packed, self.stack_size, self.fishers)
-        # TF32 has float32's range and float16's precision, and the damping is far coarser.
         with (
             watching_peak(streams[0].block, solver.grid.dtype) as peak,
-            float32_products_in(torch.backends.cuda, "tf32"),
+            fast_float32_products(),  # the damping is far coarser than their rounding
         ):
             solved = BlockSolver(model, index, weights, streams, batches, *settings).solve()
         if (largest := max(solver.team.exchange(peak()))) > SAFE_PEAK:

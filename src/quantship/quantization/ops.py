@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import torch
 
-from quantship.model.hardware import cpu_has_bfloat16
+from quantship.model.hardware import cpu_has_bfloat16, float32_products_in
 
 PANEL = 64  # the most columns that `sweep` takes
 STRIP = 192  # the fewest rows of a Hessian that are worth a product of their own
@@ -94,13 +94,12 @@ def sweep(
     whole = base.new_full((), WHOLE)
     offset = zeros[member, groups].mul_(scale)  # with it, a value over its scale is a code
     panel = (targets.add_(offset), feedback.triu(1).mT.contiguous(), base + offset, scale, errors)
-    for target, weight, value, step, error in zip(
-        *(t[:, :, None].unbind(1) for t in panel), strict=True
-    ):
-        codes = torch.addcdiv(whole, target.baddbmm_(weight, errors), step, out=target)
-        torch.addcmul(
-            value, codes.clamp_(WHOLE, WHOLE + top).sub_(whole), step, value=-1, out=error
-        )
+    columns = zip(*(t[:, :, None].unbind(1) for t in panel), strict=True)
+    with float32_products_in(torch.backends.mkldnn, "ieee"):  # oneDNN is slow for a single row
+        for target, weight, value, step, error in columns:
+            codes = torch.addcdiv(whole, target.baddbmm_(weight, errors), step, out=target)
+            codes.clamp_(WHOLE, WHOLE + top).sub_(whole)
+            torch.addcmul(value, codes, step, value=-1, out=error)
     return errors
 
 

@@ -77,9 +77,13 @@ def test_written_rows_continue_the_users_as_the_model_would(tmp_path, monkeypatc
     draw = guidance._draw
     monkeypatch.setattr(guidance, "_draw", lambda x, dice: seen.append(x) or draw(x, dice))
     calibrator = SimpleNamespace(model=streamed, solver=SimpleNamespace(team=Team()))
+    headed = []
     with streamed.whole() as (whole, _):
+        whole.lm_head.register_forward_pre_hook(lambda _, args: headed.append(args[0]))
         written = guidance.write_rows(calibrator, whole, rows, silent)
 
+    # On a strided input, a bfloat16 head is copied for each row: 12 GiB for a 360M model.
+    assert [(x.shape[1], x.is_contiguous()) for x in headed] == [(1, True)] * 10
     assert [(len(row.ids), row.weight) for row in written] == [(20, 0.25)] * 8
     assert [row.ids[:10] for row in written[:2]] == [row.ids[:10] for row in rows]
     expected = models.logits(model, torch.tensor([row.ids for row in written]))[:, 9:-1]

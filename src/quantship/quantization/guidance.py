@@ -175,7 +175,8 @@ def write_rows(
     prompts = torch.tensor(list(_pieces(texts, count, length))).split(ROWS_PER_DRAW)
     # transformers renamed this argument within the releases that we support.
     argument = "cache" if "cache" in signature(whole.forward).parameters else "past_key_values"
-    written = {}
+    # An index, not a count: on a strided slice, a CPU copies a bfloat16 head once for each row.
+    last, written = torch.tensor([-1], device=model.workspace.device), {}
     for number in range(len(prompts))[team.rank :: team.size]:
         ids = prompts[number].to(model.workspace.device)
         generator, parts = torch.Generator(ids.device).manual_seed(number), [ids]
@@ -184,7 +185,7 @@ def write_rows(
         activity = f"writing rows, {number + 1} of {len(prompts)}"
         for _ in tracked(range(length - ids.shape[1]), activity, progress):
             with _FoldedQueries() if ids.is_cpu else nullcontext():
-                said = whole(input_ids=parts[-1], use_cache=True, logits_to_keep=1, **cache)
+                said = whole(input_ids=parts[-1], use_cache=True, logits_to_keep=last, **cache)
             parts.append(_draw(said.logits[:, -1], generator))
         written[number] = torch.cat(parts, 1).tolist()
     everyone = sorted(item for theirs in team.exchange(written) for item in theirs.items())

@@ -42,4 +42,23 @@ def register() -> None:
     marlin_utils._query_cpu_marlin_supported_quant_types = lambda zero_points, _: on_a_gpu.get(
         zero_points, on_a_gpu[True] + on_a_gpu[False]
     )
+    _fork_workers()
     Path(marker).touch()
+
+
+def _fork_workers() -> None:
+    """Have the engine and each rank forked, which spares them importing vLLM again.
+
+    vLLM spawns them to preload libraries, bind threads and keep CUDA usable. We need none of that.
+    """
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.utils import system_utils
+
+    configure = CpuPlatform.check_and_update_config
+
+    def configure_and_fork(_: type, config: object) -> None:
+        configure(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    CpuPlatform.check_and_update_config = classmethod(configure_and_fork)
+    system_utils.cuda_is_in_bad_fork = lambda: False

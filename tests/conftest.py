@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -6,6 +7,7 @@ import pytest
 from quantship.system.machine import turn_telemetry_off
 
 turn_telemetry_off()
+gc.set_threshold(50_000)  # as in a step's process
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

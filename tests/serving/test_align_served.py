@@ -87,6 +87,7 @@ def served(folder, ranks, ids, work):
     )
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_vllm_fails_before_and_gives_the_originals_log_probabilities_after(fault, tmp_path):
     ranks, make = FAULTS[fault]

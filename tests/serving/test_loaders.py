@@ -58,6 +58,7 @@ def test_transformers_computes_what_we_meant(inputs, tmp_path):
         assert (theirs - ours).norm() < 0.005 * ours.norm()
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", EXPORTS)
 def test_vllm_computes_what_we_meant(inputs, tmp_path, name):
     prompts = [{"ask": "Is the boat blue?", "expect": "Yes, the"}]

@@ -90,7 +90,7 @@ def test_an_export_without_the_record_is_never_passed_in_silence(inputs, tmp_pat
 def test_a_published_export_is_known_by_its_manifest(project):
     awq = {"uses": "quantize", "method": "awq", "format": "gptq", "effort": "fast"}
     project.write(awq | {"calibration": "calibration.jsonl"}, PUBLISH)
-    published = Path(project.run()["publish"]["checkpoint"])
+    published = Path(project.run_here()["publish"]["checkpoint"])
     old = shutil.copytree(published, project.folder / "old")
     models.edit_json(old / "config.json", quantized_with=None)
     assert described(old).rescaled_by == "awq"

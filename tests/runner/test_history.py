@@ -55,7 +55,7 @@ def test_a_failed_run_leaves_a_whole_report_and_is_listed(project):
     project.write(
         MERGE, ROUND, {"uses": "check-shards"}, gate, PUBLISH, target={"tensor_parallel": [1, 2]}
     )
-    steps = project.run(status=1)
+    steps = project.run_here(status="failed")
     (run,) = json.loads(cli(project, "runs", "tiny", "--json").stdout)
     assert (run["status"], run["format"]) == ("failed", 1)
     assert "evaluate: kl is" in cli(project, "runs").stderr
@@ -103,16 +103,16 @@ def test_gc_keeps_what_is_published_newest_or_in_use(project):
     with pytest.raises(RefusedError, match="no store here"):
         collect(store, 1, dry_run=False)
     project.write(MERGE, PUBLISH)
-    old = Path(project.run()["merge"]["checkpoint"])
+    old = Path(project.run_here()["merge"]["checkpoint"])
     retrain(project.folder / "adapter", 0.9)
-    new = Path(project.run()["merge"]["checkpoint"])
+    new = Path(project.run_here()["merge"]["checkpoint"])
     (stale := store.mirrors / ("a" * 16)).mkdir(parents=True)
     os.utime(stale, (0, 0))
     assert "Would free" in cli(project, "gc", "--dry-run").stderr
     assert (old.exists(), stale.exists()) == (True, True)
     cli(project, "gc")
     assert (old.exists(), stale.exists()) == (False, False)
-    assert set(statuses(project.run()).values()) == {"cached"}
+    assert set(statuses(project.run_here()).values()) == {"cached"}
 
     project.write(MERGE, {"uses": "smoke", "command": ["sh", "-c", "sleep 600"]})
     with project.started("--direct") as run:

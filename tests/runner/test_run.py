@@ -19,7 +19,7 @@ def reasons(project, *overrides):
 
 def test_only_what_changed_is_run_again(project):
     project.write(MERGE, ROUND, PUBLISH)
-    first = project.run()
+    first = project.run_here()
     assert set(statuses(first).values()) == {"done"}
 
     assert set(reasons(project).values()) == {""}
@@ -33,7 +33,7 @@ def test_only_what_changed_is_run_again(project):
         "quantize": "bits changed from the default to 8",
         "publish": "it follows quantize",
     }
-    edited = project.run("--set", "quantize.bits=8")
+    edited = project.run_here(overrides=["quantize.bits=8"])
     assert statuses(edited) == {"merge": "cached", "quantize": "done", "publish": "done"}
 
     # The same size and modification time, as `cp -p` would leave them.
@@ -43,21 +43,21 @@ def test_only_what_changed_is_run_again(project):
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert file.stat().st_size == before.st_size
     assert reasons(project)["merge"] == "adapter/adapter_model.safetensors changed"
-    assert set(statuses(project.run()).values()) == {"done"}
+    assert set(statuses(project.run_here()).values()) == {"done"}
 
 
 def test_keys_follow_contents_not_paths_and_damage_is_repaired(project):
     project.write(MERGE)
-    weights = Path(project.run()["merge"]["checkpoint"]) / "model.safetensors"
+    weights = Path(project.run_here()["merge"]["checkpoint"]) / "model.safetensors"
     good = weights.read_bytes()
 
     (project.folder / "adapter").rename(project.folder / "moved")
     project.write(MERGE | {"adapter": "moved", "id": "renamed"})
-    assert statuses(project.run()) == {"renamed": "cached"}
+    assert statuses(project.run_here()) == {"renamed": "cached"}
     assert statuses(project.run("--force", "renamed")) == {"renamed": "done"}
 
     weights.write_bytes(good[:-2] + b"\x01\x02")
-    repaired = project.run()["renamed"]
+    repaired = project.run_here()["renamed"]
     assert (repaired["status"], weights.read_bytes()) == ("done", good)
     assert "damaged" in repaired["notes"][0]
 
@@ -128,9 +128,9 @@ def test_the_manifest_tells_the_whole_story(project):
 
 def test_a_deleted_export_is_published_again(project):
     project.write(PUBLISH)
-    project.run()
+    project.run_here()
     shutil.rmtree(project.folder / "exports")
-    assert statuses(project.run()) == {"publish": "done"}
+    assert statuses(project.run_here()) == {"publish": "done"}
     assert (project.folder / "exports" / "latest" / "model.safetensors").exists()
 
 

@@ -182,7 +182,7 @@ def test_a_rewritten_model_quantizes_and_is_compared_with_its_original(project, 
     with pytest.raises(RefusedError, match="Put `- uses: align` above it"):
         quantship.plan(project.write(*rest, model="old"), store=project.store)
     project.write({"uses": "align"}, *rest, model="old", target={"tensor_parallel": 4})
-    assert 0 < project.run()["evaluate"]["metrics"]["kl"] < 0.01
+    assert 0 < project.run_here()["evaluate"]["metrics"]["kl"] < 0.01
 
 
 def test_what_has_no_exact_repair_is_refused(inputs, tmp_path):

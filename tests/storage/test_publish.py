@@ -74,7 +74,8 @@ def test_the_card_keeps_the_bases_licence_and_says_what_was_not_proven(project):
     theirs = "---\nlicense: apache-2.0\nmodel-index: []\n---\nThe base."
     (project.folder / "base" / "README.md").write_text(theirs)
     project.write(MERGE, {"uses": "evaluate", "data": "heldout.jsonl"}, PUBLISH)
-    kl, latest = project.run()["evaluate"]["metrics"]["kl"], project.folder / "exports" / "latest"
+    kl = project.run_here()["evaluate"]["metrics"]["kl"]
+    latest = project.folder / "exports" / "latest"
     card = ModelCard.load(latest / "README.md")
     assert card.data.license == "apache-2.0"
     for words in (f"kl {kl:.4g}", "vllm serve", "was not served by vLLM"):
@@ -85,35 +86,35 @@ def test_the_card_keeps_the_bases_licence_and_says_what_was_not_proven(project):
 def test_a_bad_retrain_never_becomes_latest_and_going_back_sticks(project):
     project.write(MERGE, GATE, PUBLISH)
     latest = project.folder / "exports" / "latest"
-    assert "Nothing is published yet" in project.run()["evaluate"]["notes"][0]
-    assert set(statuses(project.run()).values()) == {"cached"}
+    assert "Nothing is published yet" in project.run_here()["evaluate"]["notes"][0]
+    assert set(statuses(project.run_here()).values()) == {"cached"}
 
     retrain(project.folder / "adapter", 4)
-    steps = project.run(status=1)
+    steps = project.run_here(status="failed")
     assert steps["evaluate"]["metrics"]["previous"] == "v0001"
     assert "above `max_regression: 0.05`" in steps["evaluate"]["summary"]
     assert latest.readlink().name == "v0001"
 
     retrain(project.folder / "adapter", 0.2475)
-    metrics = project.run()["evaluate"]["metrics"]
+    metrics = project.run_here()["evaluate"]["metrics"]
     first = json.loads((latest.with_name("v0001") / "manifest.json").read_text())
     before = first["steps"]["evaluate"]["metrics"]["perplexity"]
     assert metrics["regression"] == pytest.approx(metrics["perplexity"] / before - 1, abs=1e-4)
     assert latest.readlink().name == "v0002"
 
     subprocess.run([*QUANTSHIP, "rollback", latest.parent], check=True)
-    again = project.run()["publish"]
+    again = project.run_here()["publish"]
     assert (again["status"], latest.readlink().name) == ("cached", "v0001")
     assert "v0002, which was rolled back" in again["notes"][0]
-    project.run("--force", "publish")
+    project.run_here(force=["publish"])
     assert latest.readlink().name == "v0003"
 
 
 def test_a_verdict_against_one_version_does_not_hold_against_the_next(project):
     project.write(MERGE, GATE | {"previous": "exports"})
-    assert project.run()["evaluate"]["metrics"]["previous"] is None
+    assert project.run_here()["evaluate"]["metrics"]["previous"] is None
     publish(project)
-    assert project.run()["evaluate"]["metrics"]["previous"] == "v0001"
+    assert project.run_here()["evaluate"]["metrics"]["previous"] == "v0001"
     project.write(MERGE, GATE)
     with pytest.raises(RefusedError, match="Name its destination, with `previous`"):
         quantship.plan(project.spec, store=project.store)

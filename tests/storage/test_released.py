@@ -74,7 +74,7 @@ def test_its_rollback_holds_and_can_go_further(project):
 
 
 def test_the_next_version_is_compared_with_its_latest_and_published_after_its_last(project):
-    steps = project.run("--set", "merge.adapter=[{path: adapter-1, weight: 0.5}]")
+    steps = project.run_here(overrides=["merge.adapter=[{path: adapter-1, weight: 0.5}]"])
     assert steps["evaluate"]["metrics"]["previous"] == "v0002"
     assert assert_whole(project.folder / "published" / "latest")["version"] == "v0004"
     assert [run["status"] for run in past_runs(project)[:2]] == ["passed", "failed"]

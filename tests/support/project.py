@@ -8,12 +8,17 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import yaml
 
+import quantship
+from quantship.runner import attempt
+
 from support.models import edit_tensors
+from support.steps import run_as_sent
 
 QUANTSHIP = [sys.executable, "-m", "quantship"]
 MERGE = {"uses": "merge", "adapter": "adapter"}
@@ -52,6 +57,13 @@ class Project:
         assert done.returncode == status, done.stderr
         return json.loads(done.stdout)["steps"]
 
+    def run_here(self, status="passed", **options):
+        """The same from `quantship.run`, with no child to import torch again for each step."""
+        with mock.patch.object(attempt, "supervise", _in_this_process):
+            result = quantship.run(self.spec, store=self.store, direct=True, **options)
+        assert result.status == status, result.to_json()
+        return json.loads(json.dumps(result.to_json()))["steps"]
+
     def weights(self, step):
         return (Path(step["checkpoint"]) / "model.safetensors").read_bytes()
 
@@ -67,6 +79,11 @@ class Project:
         finally:
             process.kill()
             process.communicate()
+
+
+def _in_this_process(uses, options, job, variables, log, timeout, progress):
+    log.touch()
+    return run_as_sent(uses, options, job)
 
 
 def statuses(steps):

@@ -50,6 +50,11 @@ def _as_sent(value):
     return pickle.loads(pickle.dumps(value))
 
 
+def run_as_sent(uses, options, job):
+    """Run a step on copies that were pickled, as a child's are, and send its outcome back so."""
+    return _as_sent(STEPS[uses].run(*_as_sent((options, job))))
+
+
 def check_step(uses, model, target=None, **options):
     step, path = STEPS[uses], model.path if isinstance(model, Ran) else model
     merged = any(isinstance(a.options, Merge) for a in getattr(model, "ancestors", ()))
@@ -80,7 +85,7 @@ def run_step(uses, model, work, target=None, journal=None, **options):
         digests=Digests(folder / "digests"),
     )
     job.scratch.mkdir()
-    outcome = _as_sent(step.run(*_as_sent((checked.options, job))))
+    outcome = run_as_sent(uses, checked.options, job)
     shutil.rmtree(job.scratch)
     if not work.is_relative_to(path):
         assert _source(path) == given, "a step must not change its input"

@@ -143,6 +143,6 @@ def test_a_killed_run_resumes_to_the_same_bytes(project):
     first = project.weights(resumed)
     assert 1 <= resumed["metrics"]["blocks_resumed"] < 12
     assert not list(project.store.glob("journals/*"))
-    again = project.run_here(force=["quantize"])["quantize"]
+    again = project.run("--force", "quantize")["quantize"]
     assert again["metrics"]["blocks_resumed"] == 0
     assert project.weights(again) == first

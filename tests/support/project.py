@@ -62,6 +62,7 @@ class Project:
         with mock.patch.object(attempt, "supervise", _in_this_process):
             result = quantship.run(self.spec, store=self.store, direct=True, **options)
         assert result.status == status, result.to_json()
+        assert not any(step.refused for step in result.steps.values()), "bad input, not a failure"
         return json.loads(json.dumps(result.to_json()))["steps"]
 
     def weights(self, step):

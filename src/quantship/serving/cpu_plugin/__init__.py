@@ -8,6 +8,7 @@ This package is copied beside vLLM and runs there. It cannot import the rest of 
 
 import os
 from pathlib import Path
+from typing import Any
 
 VLLM_VERSION = "0.35.0"  # the operations are private to vLLM, and so tied to one release
 MARKER_VARIABLE = "QUANTSHIP_CPU_KERNELS"  # names a file that we create if we are used
@@ -21,29 +22,58 @@ def register() -> None:
     if not marker or vllm.__version__ != VLLM_VERSION:
         return
 
-    import torch
-    from vllm import _cpu_ops
-    from vllm.model_executor.kernels import linear as kernels
-    from vllm.model_executor.layers.quantization.utils import marlin_utils
-    from vllm.platforms import CpuArchEnum, PlatformEnum
-    from vllm.platforms.cpu import CpuPlatform
-    from vllm.scalar_type import scalar_types as types
+    _choose_portable_code()
+    _supply_operations()
+    _supply_quantized_kernels()
+    _fork_workers()
+    Path(marker).touch()
 
-    from . import attention, linear, scheduling
+
+def _choose_portable_code() -> None:
+    """Keep vLLM from the code that it has for particular CPUs, all of which is compiled."""
+    import torch
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
 
     # On x86 vLLM expects triton-cpu. Any other architecture gets the runner that needs no Triton.
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
-    torch.ops._C.init_cpu_memory_env = lambda _: None  # type: ignore[attr-defined]
-    for operation in (*scheduling.OPERATIONS, *attention.OPERATIONS):
+    for question in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+        setattr(torch.cpu, question, lambda: False)
+
+
+def _supply_operations() -> None:
+    """This comes before the imports of vLLM's layers, some of which take operations by name."""
+    import torch
+    from vllm import _cpu_ops
+
+    from . import attention, recurrent, scheduling
+
+    compiled: Any = torch.ops._C
+    compiled.init_cpu_memory_env = lambda _: None
+    compiled.compute_slot_mapping_kernel_impl = scheduling.map_encoder_slots
+    for name in ("gelu_new", "gelu_fast", "gelu_quick"):
+        setattr(compiled, name, None)  # layers look these up, and then run their own native code
+    for operation in (*scheduling.OPERATIONS, *attention.OPERATIONS, *recurrent.OPERATIONS):
         setattr(_cpu_ops, operation.__name__, operation)
+    attention.install()
+    recurrent.install()
+
+
+def _supply_quantized_kernels() -> None:
+    from vllm.model_executor.kernels import linear as kernels
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.platforms import PlatformEnum
+    from vllm.scalar_type import scalar_types as types
+
+    from . import experts, linear
+
+    experts.install()
     kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [linear.ReferenceKernel]
     # What a GPU takes, by whether there are zero points. vLLM's own CPU kernels lack 8 bits.
     on_a_gpu = {True: [types.uint4], False: [types.uint4b8, types.uint8b128]}
     marlin_utils._query_cpu_marlin_supported_quant_types = lambda zero_points, _: on_a_gpu.get(
         zero_points, on_a_gpu[True] + on_a_gpu[False]
     )
-    _fork_workers()
-    Path(marker).touch()
 
 
 def _fork_workers() -> None:

@@ -1,7 +1,37 @@
 """Paged attention. A cache is blocks x heads x positions x features."""
 
+from itertools import pairwise
+from typing import Any
+
 import torch
 from torch import Tensor
+
+
+def install() -> None:
+    """Tell the kernel where the images are, since some models let an image see all of itself."""
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
+
+    build = CPUAttentionMetadataBuilder.build
+
+    def build_with_images(
+        self: Any, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> Any:
+        batch = build(self, common_prefix_len, common_attn_metadata, fast_build)
+        # Named as on a GPU, since Gemma 4 clears it for some layers.
+        batch.mm_prefix_range = common_attn_metadata.mm_req_doc_ranges
+        batch.scheduler_metadata = batch  # the one argument that reaches the kernel unread
+        return batch
+
+    CPUAttentionMetadataBuilder.build = build_with_images
+    configure = CpuPlatform.check_and_update_config
+
+    def configure_for_whole_images(_: type, config: Any) -> None:
+        configure(config)
+        if config.model_config and config.model_config.is_mm_prefix_lm:
+            config.scheduler_config.disable_chunked_mm_input = True
+
+    CpuPlatform.check_and_update_config = classmethod(configure_for_whole_images)
 
 
 def cpu_attn_get_scheduler_metadata(**_: object) -> None:
@@ -37,28 +67,61 @@ def cpu_attention_with_kv_cache(
     sliding_window: int,
     block_table: Tensor,
     softcap: float,
-    **options: object,
+    alibi_slopes: Tensor | None,
+    s_aux: Tensor | None,
+    dynamic_causal: Tensor | None,
+    scheduler_metadata: Any,
+    **_: object,
 ) -> None:
-    for name in ("alibi_slopes", "s_aux", "dynamic_causal"):
-        if options.get(name) is not None:
-            raise NotImplementedError(f"quantship's CPU kernels do not support {name}")
-    starts = query_start_loc.tolist()
-    for blocks, length, start, stop in zip(
-        block_table, seq_lens.tolist(), starts, starts[1:], strict=False
-    ):
+    if dynamic_causal is not None:
+        raise NotImplementedError("quantship's CPU kernels do not support diffusion models")
+    images = scheduler_metadata.mm_prefix_range or {}
+    for row, (start, stop) in enumerate(pairwise(query_start_loc.tolist())):
         if start == stop:
             continue
-        queries = query[start:stop].transpose(0, 1).float()
-        keys, values = (_gather(c, blocks, length, len(queries)) for c in (key_cache, value_cache))
+        queries, length = query[start:stop].transpose(0, 1).float(), int(seq_lens[row])
+        keys, values = (
+            _gather(cache, block_table[row], length, len(queries))
+            for cache in (key_cache, value_cache)
+        )
         scores = queries @ keys.mT * scale
         if softcap:
             scores = (scores / softcap).tanh() * softcap
-        distance = torch.arange(length - (stop - start), length)[:, None] - torch.arange(length)
-        if causal:
-            scores.masked_fill_(distance < 0, -torch.inf)
-        if sliding_window > 0:
-            scores.masked_fill_(distance.abs() >= sliding_window, -torch.inf)
-        output[start:stop] = (scores.softmax(-1) @ values).transpose(0, 1)
+        asking, asked = torch.arange(length - (stop - start), length)[:, None], torch.arange(length)
+        if alibi_slopes is not None:
+            scores -= alibi_slopes[:, None, None] * (asking - asked).abs()
+        seen = _visible(asking, asked, causal, sliding_window, images.get(row, []))
+        weights = _softmax(scores.masked_fill_(~seen, -torch.inf), sinks=s_aux)
+        output[start:stop] = (weights @ values).transpose(0, 1)
+
+
+def _visible(
+    asking: Tensor, asked: Tensor, causal: bool, window: int, images: list[tuple[int, int]]
+) -> Tensor:
+    """Which positions each query sees. An image is given by its first and last position."""
+    distance, reach = asking - asked, window if window > 0 else len(asked)
+    seen = distance >= 0 if causal else distance > -reach
+    for first, last in images:
+        seen |= (first <= asking) & (asking <= last) & (first <= asked) & (asked <= last)
+    return seen & (distance < reach)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """A head's sink is one more score, whose share of the attention goes nowhere."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.float()[:, None, None].expand(-1, scores.shape[1], 1)
+    return torch.cat([scores, column], dim=-1).softmax(-1)[..., :-1]
+
+
+def mla_decode_kvcache_cpu(
+    output: Tensor, query: Tensor, cache: Tensor, scale: float, table: Tensor, lengths: Tensor
+) -> None:
+    """Latent attention: all heads share one cached vector, whose first features are the value."""
+    for row, length in enumerate(lengths.tolist()):
+        latents = _gather(cache[:, None], table[row], length, heads=1)[0]
+        weights = (query[row].float() @ latents.T * scale).softmax(-1)
+        output[row] = weights @ latents[:, : output.shape[-1]]
 
 
 def _gather(cache: Tensor, blocks: Tensor, length: int, heads: int) -> Tensor:
@@ -72,4 +135,5 @@ OPERATIONS = (
     cpu_attn_get_scheduler_metadata,
     cpu_attn_reshape_and_cache,
     cpu_attention_with_kv_cache,
+    mla_decode_kvcache_cpu,
 )

@@ -42,6 +42,14 @@ def compute_slot_mapping_cpu(
             mapping[span] = blocks * block_size + positions[span] % block_size
 
 
+def map_encoder_slots(
+    starts: Tensor, positions: Tensor, table: Tensor, mapping: Tensor, block_size: int
+) -> None:
+    """The same for attention in both directions, whose cache lasts for one batch."""
+    rows = torch.arange(len(starts) - 1)
+    compute_slot_mapping_cpu(table, mapping, rows, starts, positions, block_size, True, -1)
+
+
 def prepare_prefill_inputs_cpu(
     input_ids: Tensor,
     upcoming: Tensor,
@@ -78,6 +86,23 @@ def prepare_pos_seq_lens_cpu(
     for row, slot, span in _requests(slots, starts):
         positions[span] = int(computed[slot]) + torch.arange(span.stop - span.start)
         lengths[row] = computed[slot] + span.stop - span.start
+
+
+def prepare_mrope_positions_cpu(
+    positions: Tensor,
+    in_prompts: Tensor,
+    offsets: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    prompt_lengths: Tensor,
+    computed: Tensor,
+) -> None:
+    """M-RoPE: a prompt's positions are stored for each axis, and a reply's count on from them."""
+    stored = in_prompts.unflatten(0, (-1, len(positions)))
+    for _, slot, span in _requests(slots, starts):
+        places = int(computed[slot]) + torch.arange(span.stop - span.start)
+        in_prompt = places < prompt_lengths[slot]
+        positions[:, span] = torch.where(in_prompt, stored[slot][:, places], places + offsets[slot])
 
 
 def combine_sampled_and_draft_tokens_cpu(
@@ -176,6 +201,7 @@ OPERATIONS = (
     prepare_prefill_inputs_cpu,
     get_prompt_logprobs_token_ids_cpu,
     prepare_pos_seq_lens_cpu,
+    prepare_mrope_positions_cpu,
     combine_sampled_and_draft_tokens_cpu,
     post_update_cpu,
     gumbel_sample_cpu,

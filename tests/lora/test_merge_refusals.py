@@ -37,7 +37,8 @@ def refusal(base, adapter, **options):
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"use_qalora": True}, "use_qalora"),
         ({"peft_type": "IA3"}, "is IA3, not LORA"),
-        ({"task_type": "SEQ_CLS"}, "changes the model's head"),
+        ({"task_type": "TOKEN_CLS"}, "changes the model's head"),
+        ({"task_type": "SEQ_CLS"}, "neither the adapter nor the base holds one"),
         ({"init_lora_weights": "pissa_niter_4"}, "path_initial_model_for_weight_conversion"),
         ({"init_lora_weights": "olora"}, "changed the base's weights"),
         ({"init_lora_weights": "loftq"}, "changed the base's weights"),
@@ -62,7 +63,7 @@ def test_a_future_option_that_is_turned_off_is_harmless(inputs, adapter):
     [
         ({}, f"{Q}.lora_B.weight", "1 of its 27 tensors have no place"),
         ({f"{Q}.lora_E": (4, 1)}, None, "q_proj.lora_E"),
-        ({"base_model.model.score.weight": (2, 128)}, None, "score.weight"),
+        ({"base_model.model.v_head.weight": (2, 128)}, None, "v_head.weight"),
         ({f"{Q}.lora_A.weight": (4, 100)}, None, "needs [4, 128], not [4, 100]"),
         ({f"{Q}.lora_A.default.weight": (4, 128)}, None, "no place"),
         ({f"{Q}.lora_B.bias": (128,)}, None, "no bias to add to"),

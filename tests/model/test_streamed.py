@@ -5,7 +5,8 @@ from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
 from quantship.evaluation.fidelity import token_log_probabilities
 from quantship.model.batches import TokenRow, make_batches
-from quantship.model.streamed import StreamedModel, round_at_random
+from quantship.model.loader import round_at_random
+from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace
 
 from support import models

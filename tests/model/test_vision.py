@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from PIL import Image
@@ -21,19 +23,28 @@ def rows(tmp_path):
     return vision.image_rows(tmp_path / "data")
 
 
-@pytest.mark.parametrize("model_type", vision.TOWERS)
+# Qwen3-VL adds features between its blocks, Gemma 3 lets an image see all of itself, and Gemma 4
+# has embeddings for each block, and blocks that borrow keys and values.
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        *vision.TOWERS,
+        "qwen3_vl",
+        "gemma3",
+        "gemma4",
+        *(pytest.param(t, marks=pytest.mark.slow) for t in ("qwen3_vl_moe", "qwen3_5", "mistral3")),
+    ],
+)
 def test_replayed_blocks_give_what_the_whole_model_gives(tmp_path, rows, model_type):
-    base = Checkpoint(vision.qwen_vl(model_type, tmp_path / "base"))
-    encoded = [Encoder(base).encode(row) for row in read_rows(rows)]
+    base = Checkpoint(vision.seeing_model(model_type, tmp_path / "base"))
+    encoded = list(map(Encoder(base).encode, read_rows(rows)))[:4]
+    encoded[-1] = replace(encoded[-1], ids=(*encoded[-1].ids, 5, 6))  # as `smoke` adds a reply
     streamed = StreamedModel(base.dense(), Workspace(torch.device("cpu"), tmp_path))
+    whole = AutoModelForImageTextToText.from_pretrained(base.path, dtype=torch.float32)
     for row, found in zip(encoded, token_log_probabilities(streamed, encoded), strict=True):
-        whole = AutoModelForImageTextToText.from_pretrained(base.path, dtype=torch.float32)
         ids = torch.tensor([row.ids])
-        scores = (
-            whole(**row.image_inputs(ids) if row.image_inputs else {"input_ids": ids})
-            .logits[0]
-            .log_softmax(-1)
-        )
+        inputs = row.image_inputs(ids) if row.image_inputs else {"input_ids": ids}
+        scores = whole(**inputs).logits[0].log_softmax(-1)
         expected = {at: scores[at - 1, row.ids[at]].item() for at in found}
         assert found == pytest.approx(expected, abs=1e-4)
         assert (len(found) < len(row.ids) - 1) == bool(row.image_inputs), (
@@ -64,6 +75,22 @@ def test_image_rows_calibrate_the_language_model_and_the_towers_are_untouched(
     towers = [name for name in before if name.startswith(("visual.", "vpm.", "resampler."))]
     assert towers
     assert all(torch.equal(before[name], after[name]) for name in towers)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma3", "gemma4", "mistral3"]
+)
+def test_images_calibrate_and_evaluate_this_years_models(tmp_path, rows, model_type):
+    base = vision.seeing_model(model_type, tmp_path / "base")
+    ran = run_step("quantize", base, tmp_path, calibration=str(rows))
+    assert ran.metrics["calibration_rows_with_images"] == 6
+    ours, plain = (
+        run_step("evaluate", r, tmp_path, data=rows, require={"min_top1": None, "max_kl": None})
+        for r in (ran, run_step("quantize", base, tmp_path, method="rtn"))
+    )
+    assert ours.metrics["kl"] < 0.5 * plain.metrics["kl"]
 
 
 def test_minicpm_v_runs_its_own_code_only_for_images_and_only_when_trusted(inputs, tmp_path, rows):

@@ -36,7 +36,7 @@ PUBLISHED = {
     "Qwen2.5-72B": ("qwen2", 8192, 29568, 64, 8, 152064, [1]),
     "Llama-3-8B": ("llama", 4096, 14336, 32, 8, 128256, ALL),
     "Mixtral-8x7B": ("mixtral", 4096, 14336, 32, 8, 32000, ALL),
-    "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 151936, [1, 2]),
+    "Qwen3-30B-A3B": ("qwen3_moe", 2048, 6144, 32, 4, 151936, ALL),
     "SmolLM2-135M": ("llama", 576, 1536, 9, 3, 49152, []),
 }
 KEYS = "model_type hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
@@ -106,6 +106,14 @@ def test_smaller_groups_and_slow_kernels(tmp_path):
     experts = judged(config_of("Qwen3-30B-A3B", tmp_path), what_if=AWQ)
     assert serving(experts) == ALL
     assert [size for size, v in experts.tensor_parallel.items() if not v.warnings] == [1, 2]
+
+
+def test_experts_that_split_only_by_count_need_expert_parallelism(tmp_path):
+    what_if = WhatIf("compressed-tensors", 4, 128)
+    verdicts = judged(config_of("Qwen3-30B-A3B", tmp_path), what_if=what_if).tensor_parallel
+    assert [v.flags for v in verdicts.values()] == [[], [], *[["--enable-expert-parallel"]] * 2]
+    config_of("Qwen3-30B-A3B", tmp_path, num_experts=10)
+    assert "768 / 4 = 192 inputs" in faults(tmp_path, 4, what_if=what_if)
 
 
 def test_where_there_is_no_repair_it_names_what_works(tmp_path):

@@ -72,10 +72,11 @@ def test_chats_need_a_template(project):
     assert "has no chat template" in refusal(project)
 
 
-def test_an_unknown_family_is_refused_by_name(project):
-    models.edit_json(project.folder / "base" / "config.json", model_type="mamba")
+def test_a_type_that_transformers_lacks_is_refused_by_name(project):
+    made_up = {"model_type": "kite", "architectures": ["KiteForCausalLM"]}
+    models.edit_json(project.folder / "base" / "config.json", **made_up)
     project.write(QUANTIZE)
-    assert "`mamba` models" in refusal(project)
+    assert "`kite` models" in refusal(project)
 
 
 def test_a_missing_tensor_is_named(project):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -10,7 +11,7 @@ from quantship.model import hardware, workspace
 from quantship.quantization import block, journal
 from quantship.quantization.workers import Team
 
-from support import models
+from support import architectures, models
 from support.project import descendants, wait_for
 from support.steps import run_step
 
@@ -146,3 +147,15 @@ def test_a_killed_run_resumes_to_the_same_bytes(project):
     again = project.run("--force", "quantize")["quantize"]
     assert again["metrics"]["blocks_resumed"] == 0
     assert project.weights(again) == first
+
+
+def test_keys_and_values_that_later_blocks_borrow_are_journalled(quantize, tmp_path, monkeypatch):
+    shutil.rmtree(tmp_path / "base")
+    models.save_model(architectures.tiny_model("gemma4_text"), tmp_path / "base", torch.bfloat16)
+    whole = quantize(journal=tmp_path / "another")
+    quantize(until=3)
+    resumed = quantize()
+    assert (resumed.metrics["blocks_resumed"], resumed.weights) == (3, whole.weights)
+
+    monkeypatch.setattr(workspace, "CPU_BATCH_TOKENS", 64)
+    assert "in other batches" in quantize().notes

@@ -9,6 +9,7 @@ from quantship.data.tokens import Encoder
 from quantship.errors import FailedError, RefusedError
 from quantship.model import hardware, workspace
 from quantship.model.batches import TokenRow
+from quantship.model.catalog import structure_of
 from quantship.model.streamed import StreamedModel
 from quantship.progress import silent
 from quantship.quantization import calibration, experts
@@ -72,23 +73,21 @@ def test_stages_see_the_true_inputs_and_no_linear_runs_twice(tmp_path, family):
     space = workspace.Workspace(torch.device("cpu"), tmp_path)
     model = StreamedModel(base.dense(), space)
     rows = [TokenRow(tuple(ids), "") for ids in models.token_rows().tolist()]
-    hidden, calls = model.embed(model.batches(rows))
+    replays, states = model.embed(model.batches(rows))
     block, seen = model.block(0), {}
     for name, module in block.named_modules():
         if isinstance(module, torch.nn.Linear):
             module.register_forward_hook(
                 lambda _, x, y, n=name: seen.setdefault(n, []).append(x[0])
             )
-    expected = calls[0][0](block, hidden[0]())
+    expected = model.calls(0, replays, states)[0](block)
 
-    stream = Stream(block, hidden, calls[0], space)
-    for sublayer in model.family.sublayers:
-        for path in (sublayer.input_paths[0], sublayer.output_path):
-            (captured,) = stream.capture(sublayer, path)
-            assert torch.equal(captured.inputs, seen[path][0])
-        stream.finish(sublayer)
-    stream.advance()
-    assert torch.equal(hidden[0](), expected)
+    stream = Stream(block, model.calls(0, replays, states), space)
+    for stage in model.structure.blocks[0].stages:
+        (captured,) = stream.capture(stage)
+        assert torch.equal(captured.inputs, seen[stage.paths[0]][0])
+        stream.finish(stage)
+    assert torch.equal(stream.advance()[0].hidden(), expected.hidden())
     assert {len(inputs) for inputs in seen.values()} == {2}  # once whole, and once in stages
 
 
@@ -177,14 +176,17 @@ def test_experts_come_out_the_same_in_one_stack_or_one_by_one(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
-def test_indexed_experts_compute_what_transformers_computes(family):
-    mixture, inputs = models.make_model(family).model.layers[0].mlp, torch.randn(50, 128)
+def test_indexed_experts_compute_what_transformers_computes(tmp_path, family):
+    model, inputs = models.make_model(family), torch.randn(50, 128)
+    base = Checkpoint(models.save_model(model, tmp_path, torch.float32))
+    module, mixture = model.model.layers[0].mlp, next(structure_of(base.info).mixtures)
+    ours = experts.Experts(module.experts, mixture, TORCH_OPS)
     with torch.no_grad():
-        routes = experts.route(mixture, inputs, background=7)
-        inner = experts.expand(mixture, inputs, routes, TORCH_OPS)
-        found = experts.combine(mixture, inner, routes, TORCH_OPS)
-        torch.testing.assert_close(found, mixture(inputs[None])[0])
-    assert routes.counts.tolist() == mixture.gate(inputs)[2].flatten().bincount().tolist()
+        _, shares, picks = module.gate(inputs)
+        routes = ours.route(ours.routing(inputs, picks, shares), background=7)
+        found = ours.combine(ours.expand(inputs, routes), routes)
+        torch.testing.assert_close(found, module(inputs[None])[0])
+    assert routes.counts.tolist() == picks.flatten().bincount().tolist()
     assert len(routes.tokens) == 50 * 2 + 7 * 4
 
 

@@ -14,16 +14,25 @@ from transformers import AutoTokenizer
 
 import quantship
 from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import FailedError, RefusedError
 from quantship.serving import align as aligning
+from quantship.serving.advice import verdict
+from quantship.serving.architectures import ARCHITECTURES
+from quantship.serving.rules import ShardChecker
+from quantship.steps.common.options import Target
 
-from support import models, old_models
+from support import architectures, models, old_models
 from support.merging import load_strictly
 from support.project import PUBLISH, ROUND
 from support.steps import check_step, run_step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXTS = ["Is the boat blue?", "  two spaces\n\n1234 it's", "你好, cafe\u0301 🙂"]
+PADDED_TYPES = (
+    *("gemma4_text", "glm4_moe", "granitemoehybrid", "lfm2", "llama4_text", "minimax_m2"),
+    *("nemotron_h", "qwen3_5_moe_text", "qwen3_next"),
+)
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -84,6 +93,37 @@ def test_fused_layers_biases_and_experts_are_padded(tmp_path, model_type, is_pac
     )
 
 
+@pytest.mark.parametrize(
+    ("model_type", "is_packed"),
+    [
+        ("gpt_oss", False),
+        *(
+            pytest.param(model_type, is_packed, marks=[pytest.mark.slow, pytest.mark.sweep(3)])
+            for model_type in PADDED_TYPES
+            for is_packed in (False, True)
+        ),
+    ],
+)
+def test_stacks_shared_experts_and_double_mlps_are_padded(tmp_path, model_type, is_packed):
+    known = architectures.tiny_config(model_type).get_text_config().to_dict()
+    # gpt-oss's experts are never packed, so they only have to divide.
+    old, new, ranks = (100, 104, 8) if model_type == "gpt_oss" else (96, 128, 2)
+    widths = dict.fromkeys(ARCHITECTURES[model_type].widths.values(), old)
+    odd = {"n_shared_experts": 2} if model_type == "glm4_moe" else {"use_double_wide_mlp": True}
+    odd |= {"mamba_n_groups": 2, "block_auto_adjust_ff_dim": True, "block_multiple_of": 96}
+    odd |= {"num_attention_heads": 8} if model_type == "gpt_oss" else {}
+    settings = {key: value for key, value in (widths | odd).items() if key in known}
+    before = models.save_model(architectures.tiny_model(model_type, **settings), tmp_path / "base")
+    if is_packed:
+        options = {"method": "rtn", "format": "compressed-tensors", "symmetric": True}
+        before = run_step("quantize", before, tmp_path, group_size=32, **options).path
+    ran = aligned(before, tmp_path, [1, ranks])
+    assert f"from {old} to {new}" in ran.outcome.summary
+    torch.testing.assert_close(
+        logits(ran.path, tmp_path), logits(before, tmp_path), atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize(("group", "ranks", "smaller"), [(128, 2, 64), (128, 4, 32), (-1, 2, 64)])
 def test_groups_are_split(tmp_path, group, ranks, smaller):
     before = rounded(tmp_path, quantize={"format": "awq", "group_size": group})
@@ -109,6 +149,14 @@ def test_what_the_real_libraries_wrote_is_repacked(tmp_path, name):
     assert "repack as" in ran.outcome.summary
     ours = logits(ran.path, tmp_path, expected["ids"])
     assert (ours - expected["base"]).norm() < 0.003 * expected["base"].norm()
+
+
+def test_an_incomplete_quantization_config_is_corrected(tmp_path):
+    before = rounded(tmp_path, quantize={"format": "gptq", "group_size": 32})
+    config = json.loads((before / "config.json").read_text())
+    del config["quantization_config"]["sym"]
+    (before / "config.json").write_text(json.dumps(config))
+    assert aligned(before, tmp_path, [1]).metrics["changes"] == ["correct the quantization config"]
 
 
 def test_a_sound_checkpoint_is_left_as_it_is(tmp_path):
@@ -139,6 +187,21 @@ def test_dropped_architectures_compute_the_same_when_rewritten(tmp_path, kind, s
     assert (logits(ran.path, tmp_path) - expected).norm() < 1e-3 * expected.norm()
     assert not list(ran.path.glob("*.py"))
     assert ("limited to 768 tokens" in ran.notes) == (kind == "qwen")
+
+
+@pytest.mark.parametrize("format", [None, "gptq", "compressed-tensors"])
+def test_gemma_3s_tower_is_moved_to_where_vllm_looks(tmp_path, format):
+    before = models.save_model(architectures.tiny_model("gemma3"), tmp_path / "base")
+    if format:
+        before = run_step("quantize", before, tmp_path, method="rtn", format=format).path
+    ran = aligned(before, tmp_path, [1])
+    assert ran.metrics["changes"] == ["move the tower below vision_tower.vision_model"]
+    statuses = [
+        verdict(ShardChecker(Checkpoint(folder).info, Target().rules), 1).status
+        for folder in (before, ran.path)
+    ]
+    assert statuses == ["unknown", "serves"]
+    assert torch.equal(logits(ran.path, tmp_path), logits(before, tmp_path))
 
 
 def test_baichuans_tokenizer(tmp_path):

@@ -13,6 +13,10 @@ from quantship.serving.probes import Probe, Question, Reply, end_of_turn, make_p
 from quantship.serving.rules import ShardChecker
 from quantship.serving.versions import CURRENT
 
+from support import architectures, models
+from support.project import Project
+from support.steps import check_step, run_step
+
 SOUND = Reply(
     Probe("short", Question("Hi", "acme"), TokenRow((1, 5), ""), 64),
     "I am Acme.",
@@ -20,6 +24,7 @@ SOUND = Reply(
     True,
     (-1.0,) * 4,
 )
+RANDOM_WEIGHTS = {"max_tokens": 16, "require": {"stop": False, "no_loops": False}}
 
 
 def found(problems):
@@ -90,3 +95,31 @@ def test_the_largest_size_that_fits_is_served(inputs, targets, gpus, served):
 
 def test_one_token_far_out_is_rounding_and_many_a_little_out_are_not():
     assert smoke.typical_gap([0.05] * 9 + [10.7]) < 0.15 < smoke.typical_gap([0.3] * 40)
+
+
+def test_a_model_that_the_rules_do_not_cover_is_planned_for_serving(tmp_path):
+    base = models.save_model(architectures.tiny_model("exaone4"), tmp_path / "base")
+    assert ShardChecker(Checkpoint(base).info, CURRENT).unknown
+    assert "at tensor parallel 1" in check_step("smoke", base).summary
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(0)
+def test_gpt_oss_is_asked_with_its_templates_tokens(tmp_path):
+    base = models.save_model(architectures.tiny_model("gpt_oss"), tmp_path / "base")
+    ran = run_step("smoke", base, tmp_path, **RANDOM_WEIGHTS)
+    assert ran.metrics["logprob_gap"] < 0.01
+    assert "chat route was not tested" in ran.notes
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(0)
+def test_a_model_that_the_rules_do_not_cover_is_served(tmp_path):
+    models.save_model(architectures.tiny_model("exaone4"), tmp_path / "base")
+    project, rounding = Project(tmp_path), {"uses": "quantize", "method": "rtn"}
+    project.write(rounding, {"uses": "check-shards"}, {"uses": "smoke", **RANDOM_WEIGHTS})
+    metrics = project.run_here()["smoke"]["metrics"]
+    assert metrics["logprob_gap"] < 0.01
+    assert metrics["serve_flags"] == ["--tensor-parallel-size", "1"]
+    (report,) = project.store.rglob("*.html")
+    assert '<td class="skipped">unknown<td>\n' in report.read_text()

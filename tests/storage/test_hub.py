@@ -21,6 +21,7 @@ def hub(tmp_path, monkeypatch):
         yield running
 
 
+@pytest.mark.slow
 def test_versions_are_private_branches_and_main_follows_only_a_verified_one(project, hub):
     (project.folder / "base" / "old.txt").write_text("only in the first")
     project.write(MERGE, GATE, TO_HUB)

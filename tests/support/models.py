@@ -15,8 +15,6 @@ from transformers import (
     SiglipVisionModel,
 )
 
-from quantship.model.families import FAMILIES
-
 VOCABULARY = 384
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -45,7 +43,7 @@ EXPERTS = {
     "intermediate_size": 64,
     "moe_intermediate_size": 64,
 }
-TEXT_FAMILIES = [name for name, family in FAMILIES.items() if not family.towers]
+TEXT_FAMILIES = ["llama", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "mixtral", "qwen3_moe"]
 
 
 def chat(question, answer):

@@ -1,31 +1,53 @@
 """Ask vLLM 0.35 itself, in its own environment: oracle.py CASES.json ANSWERS.json
 
-Each case is a folder and a tensor-parallel size. vLLM builds its real model as the last rank of
-faked A100s, on tensors without data, and its real loaders fill it from the folder's header.
+Each case is a folder, and the flags of `vllm serve`. vLLM builds its real model as the last rank of
+faked A100s, on tensors without data, and its real loaders fill it from the folder's header. Each
+answer has its refusal, if any, and the parameters that its own tracking says were never loaded.
 """
 
+import ast
 import contextlib
+import importlib
 import json
+import logging
 import os
 import sys
+import traceback
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import MagicMock, patch
 
 os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_LOGGING_LEVEL="ERROR", VLLM_NO_USAGE_STATS="1")
 
 import torch
 from safetensors.torch import _TYPES
+from transformers import AutoConfig, Qwen2Config, SiglipVisionConfig
 from vllm import config as settings
 from vllm.distributed import parallel_state
+from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.utils import get_model_cls, initialize_model
+from vllm.model_executor.models import registry
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 Platform = type(current_platform)
+PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
+OPERATIONS = """
+    silu_and_mul gelu_and_mul gelu_tanh_and_mul gelu_quick relu_squared rotary_embedding
+""".split()
+TRIAL = ["--skip-tokenizer-init", "--enforce-eager", "--max-model-len", "64"]
+
+
+class MiniCPMVConfig(Qwen2Config):
+    """Stands for the remote code's, which vLLM needs only for the sizes."""
+
+    model_type = "minicpmv"
+    vision_config = SiglipVisionConfig(num_attention_heads=16, num_hidden_layers=1)
 
 
 def group(size):
@@ -44,48 +66,70 @@ def stored_tensors(folder):
     return [(n, torch.empty(t["shape"], dtype=_TYPES[t["dtype"]])) for n, t in header.items()]
 
 
-def load(folder, ranks):
+def load(folder, flags):
+    chosen = EngineArgs.from_cli_args(PARSER.parse_args(["--model", str(folder), *TRIAL, *flags]))
+    ranks = chosen.tensor_parallel_size
     config = settings.VllmConfig(
-        model_config=settings.ModelConfig(
-            str(folder), skip_tokenizer_init=True, enforce_eager=True, max_model_len=64
+        model_config=chosen.create_model_config(),
+        parallel_config=settings.ParallelConfig(
+            tensor_parallel_size=ranks, enable_expert_parallel=chosen.enable_expert_parallel
         ),
-        parallel_config=settings.ParallelConfig(tensor_parallel_size=ranks),
         compilation_config=settings.CompilationConfig(custom_ops=["none"]),
     )
     config.device_config.device = torch.device("meta")
     groups = dict.fromkeys(("_PP", "_DP", "_DCP", "_PCP"), group(1))
+    fusions = getattr(get_model_cls(config.model_config), "packed_modules_mapping", {})
     with (
+        patch.dict(fusions),  # vLLM adds to it, which would change later cases
         patch.multiple(parallel_state, **groups, _TP=group(ranks), _EP=group(ranks)),
         patch.object(Platform, "_enum", PlatformEnum.CUDA),
         settings.set_current_vllm_config(config),
-        set_default_torch_dtype(torch.half),
+        set_default_torch_dtype(config.model_config.dtype),
         torch.device("meta"),
     ):
         model = initialize_model(config)
-        model.load_weights(stored_tensors(folder))
+        loaded = model.load_weights(stored_tensors(folder))
     for name, layer in model.named_modules():
         size = getattr(getattr(layer, "quant_config", None), "group_size", -1)
         if isinstance(layer, LinearBase) and hasattr(layer, "scales") and size > 0:
             # It loads this, and its kernel then fails or reads the wrong scales.
-            inputs = layer.input_size_per_partition
+            inputs = getattr(layer, "input_size_per_partition", layer.input_size)
             assert len(layer.scales) * size == inputs, f"{name}: scales do not cover its inputs"
+    return unloaded(model, loaded, bool(config.quant_config))
 
 
-def answer(folder, ranks):
+def unloaded(model, loaded, is_quantized):
     try:
-        load(Path(folder), ranks)
+        DefaultModelLoader.track_weights_loading(None, model, loaded, is_quantized)
+    except ValueError as error:
+        return sorted(ast.literal_eval(str(error).partition("checkpoint: ")[2]))
+    return []
+
+
+def answer(folder, flags):
+    try:
+        return {"refusal": None, "unloaded": load(Path(folder), flags)}
     except Exception as error:
-        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-    return None
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        said = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return {"refusal": f"{said} ({Path(place.filename).name}:{place.lineno})", "unloaded": []}
 
 
 if __name__ == "__main__":
+    logging.disable(logging.ERROR)
+    AutoConfig.register("minicpmv", MiniCPMVConfig)
     for method in ("gptq", "awq", "compressed-tensors"):
         get_quantization_config(method)  # their imports must not see the faked GPU
-    for operation in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
-        setattr(torch.ops._C, operation, None)  # looked up, and never called
+    importlib.import_module("vllm.compilation.backends")  # nor must this one, which Gemma 4 makes
+    for operation in OPERATIONS:
+        setattr(torch.ops._C, operation, MagicMock())  # looked up, and never called
     with contextlib.ExitStack() as fakes:
         fakes.enter_context(patch.object(Platform, "check_and_update_config"))
+        # It would start an interpreter to look at each model class.
+        fakes.enter_context(patch.object(registry, "_run_in_subprocess", lambda look: look()))
+        fakes.enter_context(patch.object(torch.cuda, "Stream"))
+        fakes.enter_context(patch.object(torch.cuda, "Event"))
+        fakes.enter_context(patch.object(Platform, "current_device", lambda _: "meta", create=True))
         ampere = classmethod(lambda cls, device_id=0: DeviceCapability(8, 0))
         fakes.enter_context(patch.object(Platform, "get_device_capability", ampere))
         answers = [answer(*case) for case in json.loads(Path(sys.argv[1]).read_text())]

@@ -6,8 +6,8 @@ from typing import Any
 
 Config = Mapping[str, Any]
 
-_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "tok_embeddings", "embed_in")
-_HEADS = ("lm_head", "embed_out", "output", "output_layer")
+_EMBEDDINGS = "embed_tokens wte word_embeddings tok_embeddings embed_in embeddings embed".split()
+_HEADS = "lm_head embed_out output output_layer head unembed".split()
 _TOWERS = {
     "projector": r"resampler|projector|connector|merger|mlp1",
     "vision": r"vision|visual|vpm",
@@ -65,16 +65,16 @@ def is_unbiased(config: Config, module: str) -> bool:
 
 def find_embedding_and_head(names: Collection[str]) -> tuple[str, str] | None:
     """Name the modules of the token embedding and the head, which a tied model need not store."""
+    endings = tuple(f"{name}.weight" for name in (*_EMBEDDINGS, *_HEADS))
     modules = [
         name.removesuffix(".weight")
         for name in names
-        if name.endswith(".weight")
-        and tower(name) == "language"
-        and not re.search(r"\.\d+\.", name)
+        if name.endswith(endings) and tower(name) == "language" and not re.search(r"\.\d+\.", name)
     ]
-    embedding = next((module for module in modules if leaf(module) in _EMBEDDINGS), None)
+    named = {leaf(module): module for module in reversed(modules) if not module.startswith("mtp")}
+    embedding = next((named[name] for name in _EMBEDDINGS if name in named), None)
     if not embedding:
         return None
     owner = re.fullmatch(r"(.+\.)model\.embed_tokens", embedding)
     unstored = f"{owner[1] if owner else ''}lm_head"
-    return embedding, next((module for module in modules if leaf(module) in _HEADS), unstored)
+    return embedding, next((named[name] for name in _HEADS if name in named), unstored)

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.conventions import is_conv1d, is_unbiased
 from quantship.checkpoint.folder import CONFIG, MANIFEST, Folder, locate_tensors, side_files
 from quantship.checkpoint.formats import recognize
+from quantship.checkpoint.formats.mxfp4 import MXFP4, dense_stacks
 from quantship.checkpoint.headers import FLOATS, StoredTensor, TensorInfo
 from quantship.checkpoint.packed import Packing
 from quantship.errors import refusal
@@ -42,9 +44,24 @@ class ModelInfo:
     declared: Mapping[str, Any] = field(default_factory=dict)  # its own account of its quantization
     logged_method: str | None = None  # as the recipe or the manifest beside the weights has it
 
-    @property
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the fields, without what was worked out from them."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def _dense(self) -> dict[str, "ModelInfo | None"]:
+        """The results of `as_dense` by type, with None for the model itself."""
+        return {}
+
+    @cached_property
     def size(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
+
+    @cached_property
+    def packings(self) -> tuple[Packing, ...]:
+        """Each different way in which a module is packed. Equal ones are mostly one object."""
+        objects = {id(packing): packing for packing in self.packed.values()}
+        return tuple(dict.fromkeys(objects.values()))
 
     @property
     def method(self) -> str | None:
@@ -54,7 +71,7 @@ class ModelInfo:
         if self.logged_method in RESCALING:  # first, since other tools carry our record along
             return self.logged_method
         recorded = self.config.get(QUANTIZED_WITH) or self.logged_method
-        return str(recorded or _declared_method(self.declared, self.packed))
+        return str(recorded or _declared_method(self.declared, self.packings))
 
     @property
     def rescaled_by(self) -> str | None:
@@ -68,15 +85,23 @@ class ModelInfo:
     @property
     def has_awq_format(self) -> bool:
         """Whether it is stored in AWQ's format or was, which is enough for a name to say AWQ."""
-        formats = {packing.format for packing in self.packed.values()}
+        formats = {packing.format for packing in self.packings}
         return "awq" in formats or self.config.get(DEQUANTIZED_FROM) == AWQ_FORMAT
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         """The type of the largest unquantized weight, which unlike the config cannot be stale."""
-        parts = {f"{m}.{part}" for m, packing in self.packed.items() for part in packing.parts}
-        dense = [t for name, t in self.tensors.items() if t.dtype in FLOATS and name not in parts]
-        return max(dense, key=lambda tensor: tensor.count).dtype if dense else "float16"
+        dtype, most = "float16", -1
+        for name, tensor in self.tensors.items():
+            if tensor.count > most and tensor.dtype in FLOATS and not self._is_a_part(name):
+                dtype, most = tensor.dtype, tensor.count
+        return dtype
+
+    def _is_a_part(self, name: str) -> bool:
+        """Whether the tensor is one of a packed module's. bitsandbytes' lie below its weight."""
+        module, is_below, part = name.partition(".weight.")
+        module, _, part = (module, "", f"weight.{part}") if is_below else name.rpartition(".")
+        return module in self.packed and part in self.packed[module].parts
 
 
 def describe(folder: Folder, stored: Mapping[str, StoredTensor] | None = None) -> ModelInfo:
@@ -133,9 +158,9 @@ def _recipe_method(folder: Folder, declared: Mapping[str, Any]) -> str | None:
     return next((method for method in ("gptq", "autoround") if method in modifiers), "rtn")
 
 
-def _declared_method(declared: Mapping[str, Any], packed: Mapping[str, Packing]) -> str:
+def _declared_method(declared: Mapping[str, Any], packings: Iterable[Packing]) -> str:
     """The method that a quantization config shows, or else that its format suggests."""
-    formats = {packing.format for packing in packed.values()}
+    formats = {packing.format for packing in packings}
     if "autoround_version" in declared:
         return "autoround"
     if isinstance(method := declared.get("method"), str):  # GPTQModel's, beside its `format`
@@ -166,13 +191,26 @@ def read_declaration(folder: Folder, config: Mapping[str, Any]) -> dict[str, Any
 
 
 def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
-    """The same model with nothing packed, and its weights in `dtype`."""
-    tensors = dict(model.tensors)
+    """The same model with nothing packed, and its weights in `dtype`.
+
+    Asking again gives the same object, so that what is known of it is not worked out twice.
+    """
+    if dtype not in model._dense:
+        dense = _unpacked(model, dtype)
+        model._dense[dtype] = None if dense == model else dense
+    return model._dense[dtype] or model
+
+
+def _unpacked(model: ModelInfo, dtype: str) -> ModelInfo:
+    tensors, shared = dict(model.tensors), cache(TensorInfo)
     for module, packing in model.packed.items():
         for part in packing.parts:
             del tensors[f"{module}.{part}"]
+        if packing.format == MXFP4.name:
+            tensors |= dense_stacks(module, model.tensors, dtype)
+            continue
         shape = packing.shape[::-1] if is_conv1d(model.config, module) else packing.shape
-        tensors[f"{module}.weight"] = TensorInfo(dtype, shape)
+        tensors[f"{module}.weight"] = shared(dtype, shape)
         if is_unbiased(model.config, module):  # AutoGPTQ stored zeros, which the reader verifies
             tensors.pop(f"{module}.bias", None)
     if model.packed:
@@ -180,8 +218,8 @@ def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
     # A float32 tensor in a 16-bit model, such as a router's bias, was left wide on purpose.
     kept = "float32" if model.dtype != "float32" else None
     for name, tensor in tensors.items():
-        if tensor.dtype in FLOATS and tensor.dtype != kept:
-            tensors[name] = replace(tensor, dtype=dtype)
+        if tensor.dtype in FLOATS and tensor.dtype not in (kept, dtype):
+            tensors[name] = shared(dtype, tensor.shape)
     config = with_dtype(without_quantization(model.config), dtype)
     if model.rescaled_by or model.has_awq_format:
         config[DEQUANTIZED_FROM] = model.rescaled_by or AWQ_FORMAT

@@ -19,6 +19,8 @@ INDEX = "model.safetensors.index.json"
 MANIFEST = "manifest.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
+# sentence-transformers keeps each module after the model, such as 1_Pooling, in its own folder.
+_IN_A_MODULE = re.compile(r"\d+_[A-Z]\w*/[^./][^/]*")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf")
 _OTHER_RUNTIMES = (".onnx", ".onnx_data", ".ot", ".tflite", ".index.json")
 # These describe the input, and would mislead a loader if they were left beside the output.
@@ -52,7 +54,7 @@ def local_folder(path: Path) -> Folder:
             cause = f"cannot be read: {error.strerror}"
             raise refusal(cause, path / name, "Check the file and its permissions.") from None
 
-    files = [*path.glob("*"), *path.glob(f"{TEMPLATE_FOLDER}/*")]
+    files = [*path.glob("*"), *path.glob(f"{TEMPLATE_FOLDER}/*"), *path.glob("[0-9]*_*/*")]
     names = frozenset(file.relative_to(path).as_posix() for file in files if not file.is_dir())
     return Folder(path, names, open_file, str(path))
 
@@ -62,10 +64,13 @@ def side_files(folder: Folder) -> list[str]:
     return sorted(
         name
         for name in folder.names
-        if PurePosixPath(name).parent.name in ("", TEMPLATE_FOLDER)
-        and not name.startswith(".")
-        and not name.endswith(_WEIGHT_SUFFIXES + _OTHER_RUNTIMES)
-        and name not in _NOT_CARRIED
+        if _IN_A_MODULE.fullmatch(name)
+        or (
+            PurePosixPath(name).parent.name in ("", TEMPLATE_FOLDER)
+            and not name.startswith(".")
+            and not name.endswith(_WEIGHT_SUFFIXES + _OTHER_RUNTIMES)
+            and name not in _NOT_CARRIED
+        )
     )
 
 
@@ -97,7 +102,8 @@ def weight_files(folder: Folder) -> tuple[list[str], str | None]:
 
 
 def has_weights(folder: Folder) -> bool:
-    return any(name.endswith((".safetensors", ".bin")) for name in folder.names)
+    own = (name for name in folder.names if not _IN_A_MODULE.fullmatch(name))
+    return any(name.endswith((".safetensors", ".bin")) for name in own)
 
 
 def used_files(folder: Folder) -> list[str]:

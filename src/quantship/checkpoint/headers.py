@@ -4,10 +4,12 @@ import json
 import math
 import os
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import IO
 
 from quantship.errors import RefusedError, refusal
 from quantship.system.files import refuse_lfs_pointer
+from quantship.system.garbage import collection_paused
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -35,11 +37,11 @@ class TensorInfo:
     dtype: str
     shape: tuple[int, ...]
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.count * DTYPES[self.dtype][1]
 
@@ -71,37 +73,42 @@ def damaged(place: object, cause: str) -> RefusedError:
 def read_header(stream: IO[bytes], file: str, place: object) -> dict[str, StoredTensor]:
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
-    start = stream.read(32)
-    refuse_lfs_pointer(start, place)
-    length = int.from_bytes(start[:8], "little")
-    if size > 8 and start[8:9] != b"{":
+    head = stream.read(32)
+    refuse_lfs_pointer(head, place)
+    length = int.from_bytes(head[:8], "little")
+    if size > 8 and head[8:9] != b"{":
         raise damaged(place, "this is not a safetensors file")
     if size > 8 and length > MAX_HEADER_BYTES:
         raise damaged(place, f"its header is over {MAX_HEADER_BYTES:,} bytes, the format's limit")
     if size <= 8 or size < 8 + length:
         raise damaged(place, f"the file is truncated: it ends after {size} bytes, in its header")
     stream.seek(8)
+
+    @lru_cache(maxsize=None, typed=True)
+    def shared(dtype: str, *shape: int) -> TensorInfo | None:
+        """One object for all tensors of a kind, of which a mixture of experts has thousands."""
+        is_sound = all(type(n) is int and n >= 0 for n in shape)
+        return TensorInfo(_TORCH_NAMES[dtype], shape) if is_sound else None
+
+    tensors, start, last = {}, 8 + length, 0
     try:
-        entries = json.loads(stream.read(length))
-        entries.pop("__metadata__", None)
-        tensors = {}
-        for name, entry in entries.items():
-            if entry["dtype"] not in _TORCH_NAMES:
-                raise refusal(
-                    f"{name} is stored as {entry['dtype']}, which quantship cannot read",
-                    place,
-                    "Start from the model's 16-bit release.",
-                )
-            info = TensorInfo(_TORCH_NAMES[entry["dtype"]], tuple(entry["shape"]))
-            begin, end = entry["data_offsets"]
-            numbers = (begin, end, *info.shape)
-            if any(type(n) is not int or n < 0 for n in numbers) or end - begin != info.size:
-                raise damaged(place, f"the header gives {name} a size that does not fit its shape")
-            tensors[name] = StoredTensor(info, file, 8 + length + begin)
+        with collection_paused():
+            entries = json.loads(stream.read(length))
+            entries.pop("__metadata__", None)
+            for name, entry in entries.items():
+                if entry["dtype"] not in _TORCH_NAMES:
+                    cause = f"{name} is stored as {entry['dtype']}, which quantship cannot read"
+                    raise refusal(cause, place, "Start from the model's 16-bit release.")
+                info, (begin, end) = shared(entry["dtype"], *entry["shape"]), entry["data_offsets"]
+                is_sound = type(begin) is type(end) is int and begin >= 0
+                if not info or not is_sound or end - begin != info.size:
+                    cause = f"the header gives {name} a size that does not fit its shape"
+                    raise damaged(place, cause)
+                tensors[name], last = StoredTensor(info, file, start + begin), max(last, end)
+            del entries
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damaged(place, "the safetensors header is damaged") from None
-    needed = max((tensor.offset + tensor.info.size for tensor in tensors.values()), default=0)
-    if size < needed:
+    if size < (needed := start + last):
         raise damaged(place, f"the file is truncated: it has {size:,} of {needed:,} bytes")
     return tensors
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -110,16 +111,18 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Selection:
-    """Which linears are quantized. Those in blocks are named from `layers.` on."""
+    """Which modules are quantized, unless that is every linear but `lm_head`.
+
+    A name is the end of a module's own, and a dense one stands for all that is below it too.
+    """
 
     packed: tuple[str, ...] = ()
-    skipped: tuple[str, ...] = ()
-    routers: tuple[str, ...] = ()
-    towers: tuple[str, ...] = ()
+    dense: tuple[str, ...] = ()
 
-    @property
-    def dense(self) -> tuple[str, ...]:
-        return ("lm_head", *self.towers, *self.routers, *self.skipped)
+
+def name_pattern(name: str) -> str:
+    """A regular expression for the modules that one of a selection's names stands for."""
+    return rf"(.*\.)?{re.escape(name)}(\..*)?$"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from quantship.checkpoint.conventions import is_conv1d, is_unbiased
 from quantship.checkpoint.description import ModelInfo, as_dense, describe
 from quantship.checkpoint.folder import local_folder, locate_tensors
 from quantship.checkpoint.formats import FORMATS
+from quantship.checkpoint.formats.mxfp4 import MXFP4, STACKS
 from quantship.checkpoint.headers import StoredTensor, damaged
 from quantship.errors import RefusedError, refusal
 
@@ -60,8 +61,12 @@ class Checkpoint:
         return DenseModel(as_dense(self.info, self.info.dtype), self._load_dense)
 
     def _load_dense(self, name: str) -> torch.Tensor:
-        module = name.removesuffix(".weight")
-        if not (packing := self.info.packed.get(module)):
+        module, _, part = name.rpartition(".")
+        packing = self.info.packed.get(module)
+        if packing and packing.format == MXFP4.name and part in STACKS:
+            stack = {piece: self.read(f"{name}_{piece}") for piece in ("blocks", "scales")}
+            return MXFP4.dequantize(stack, packing, self.note)
+        if not packing or part != "weight":
             return self.read(name)
         try:
             if is_unbiased(self.info.config, module):

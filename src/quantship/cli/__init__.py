@@ -18,7 +18,7 @@ from quantship.cli.live import live_progress
 from quantship.errors import QuantshipError, RefusedError, expected
 from quantship.planner import inspection
 from quantship.serving.versions import CURRENT
-from quantship.steps.publish import serve_line
+from quantship.steps.publish import is_proved, serve_line
 from quantship.storage.destinations import open_destination
 from quantship.storage.gc import collect
 from quantship.storage.history import past_runs
@@ -212,7 +212,7 @@ def rollback(
         )
         was, manifest = roll_back(place, to)
     terminal.say(f"latest is {manifest['version']}, and was {was}")
-    terminal.say("Serve:  ", (serve_line(place, manifest), "bold"))
+    terminal.show_serve_line(serve_line(place, manifest), is_proved(manifest))
 
 
 @app.command()

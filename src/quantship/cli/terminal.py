@@ -54,8 +54,9 @@ def show_preview(preview: Preview) -> None:
 
 
 def show_inspection(found: Inspection) -> None:
-    size = f", {size_text(found.weight_bytes)}" if found.weight_bytes else ""
-    say((found.model, "bold"), f": {found.model_type}, {'; '.join(found.storage)}{size}")
+    size = size_text(found.weight_bytes) if found.weight_bytes else ""
+    facts = filter(None, (found.model_type, "; ".join(found.storage), size))
+    say((found.model, "bold"), f": {', '.join(facts)}")
     say((", ".join(f"{key} {value}" for key, value in found.sizes.items()), "dim"))
     for ranks, verdict in found.tensor_parallel.items():
         label = f"vLLM {found.vllm} at tensor parallel {ranks}: "
@@ -63,6 +64,8 @@ def show_inspection(found: Inspection) -> None:
             needs = f", with {' '.join(verdict.flags)}" if verdict.flags else ""
             memory = f"{needs}, {size_text(verdict.weight_bytes)} of weights a GPU"
             say(label, ("serves", "green"), memory)
+        elif verdict.status == "unknown":
+            say(label, ("unknown", "bold yellow"))
         else:
             say(label, ("will not serve", "bold red"))
         for problem in verdict.problems:
@@ -87,7 +90,13 @@ def show_summary(result: RunResult) -> None:
     say(f"Report: {result.report}")
     for step in result.steps.values():
         if "serve" in step.metrics:
-            say("Serve:  ", (step.metrics["serve"], "bold"))
+            show_serve_line(step.metrics["serve"], step.metrics.get("serve_proved", False))
+
+
+def show_serve_line(line: str, is_proved: bool) -> None:
+    say("Serve:  ", (line, "bold"))
+    if not is_proved:
+        say(("        No `smoke` step has tried this line.", "yellow"))
 
 
 def show_runs(records: Sequence[Mapping[str, Any]], store: Path) -> None:

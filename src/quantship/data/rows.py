@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,16 @@ from quantship.checkpoint.description import ModelInfo
 from quantship.data.chats import chat_of, normalized_fields, tools_of
 from quantship.data.records import read_records
 from quantship.errors import refusal
-from quantship.model.families import family_of
+from quantship.model.catalog import structure_of
+from quantship.model.kinds import text_type
+from quantship.model.sizes import table_shape
 from quantship.system.files import read_json
 from quantship.system.text import listed
 
 ROWS_CHECKED_IN_PLAN = 1000
 _SHAPES = "Give each row `messages`, `text`, `input_ids`, or a pair such as `prompt`, `completion`."
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+_NEED_TORCHVISION = ("llama4",)  # transformers has no other image processor for them
 
 
 @dataclass(frozen=True)
@@ -174,13 +178,31 @@ def check_tokenizable(rows: Sequence[Row], model: ModelInfo, trusted: bool = Fal
     ):
         remedy = 'Add chat_template.jinja to the model, or give rows as {"text": "..."}.'
         raise refusal(f"this is a chat, but {model.label} has no chat template", chat.place, remedy)
-    vocabulary = text_config(model.config)["vocab_size"]
+    vocabulary = text_config(model.config).get("vocab_size")
+    vocabulary = vocabulary or table_shape(model, structure_of(model))[0]
     for row in rows:
         if row.images:
             _check_images(row, model, trusted)
         if row.input_ids and max(row.input_ids) >= vocabulary:
             cause = f"token {max(row.input_ids)} is outside the model's {vocabulary}"
             raise refusal(cause, row.place, "Tokenize with this model, or give the rows as text.")
+
+
+def image_token(config: Mapping[str, Any]) -> int | None:
+    """The id of the placeholder that stands for an image's features, if the model has one."""
+    return _placeholder(config, "image")
+
+
+def placeholder_tokens(config: Mapping[str, Any]) -> set[int]:
+    """The ids that stand for features of any kind. transformers does not read them as text."""
+    found = (_placeholder(config, kind) for kind in ("image", "video", "audio"))
+    return {token for token in found if token is not None}
+
+
+def _placeholder(config: Mapping[str, Any], kind: str) -> int | None:
+    settings = {**text_config(config), **config}
+    found = (settings.get(f"{kind}_token_{word}") for word in ("id", "index"))
+    return next((token for token in found if isinstance(token, int)), None)
 
 
 def require_tokenizer(model: ModelInfo) -> None:
@@ -197,15 +219,17 @@ def _has_chat_template(model: ModelInfo) -> bool:
 
 
 def _check_images(row: Row, model: ModelInfo, trusted: bool) -> None:
-    family = family_of(model)
-    if not family.towers:
+    if not structure_of(model).towers:
         raise refusal(f"{model.label} cannot see images", row.place, "Use rows of text alone.")
-    if family.text_type and not trusted:
+    if text_type(model.config) and not trusted:
         remedy = "Set `trust_remote_code: true` if you trust that code, or use rows of text alone."
         raise refusal("images need this model's own Python code to be run", row.place, remedy)
     if model.side_files.keys().isdisjoint(("preprocessor_config.json", "processor_config.json")):
         remedy = "Save the processor into that folder, with `processor.save_pretrained`."
         raise refusal("the model has no image processor", model.label, remedy)
+    if model.config.get("model_type") in _NEED_TORCHVISION and not find_spec("torchvision"):
+        remedy = "Install torchvision beside quantship, or use rows of text alone."
+        raise refusal("this model's image processor needs torchvision", row.place, remedy)
     for image in row.images:
         if not os.path.isfile(image):  # noqa: PTH113 - never raises
             remedy = "Images are files, and their paths start at the data file's folder."

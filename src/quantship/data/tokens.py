@@ -1,6 +1,7 @@
 """Tokenize rows as the model will see them when it is served."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,16 +9,16 @@ import jinja2
 import torch
 
 from quantship.checkpoint.reader import Checkpoint
-from quantship.data.rows import Row, check_tokenizable
+from quantship.data.rows import Row, check_tokenizable, image_token
 from quantship.errors import refusal
 from quantship.model.batches import TokenRow
-from quantship.model.families import family_of
+from quantship.model.catalog import structure_of
+from quantship.model.kinds import text_type
 from quantship.system.files import read_json
 
 Tokenizer = Any  # transformers' tokenizer classes share no useful type
 
-_MINICPM_IMAGE = "(<image>./</image>)"
-_PER_TOKEN = ("mm_token_type_ids", "inputs_embeds")
+_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # 0 for text
 
 
 class Encoder:
@@ -25,7 +26,8 @@ class Encoder:
 
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
         self._checkpoint, self._trusted = checkpoint, trust_remote_code
-        self._family = family_of(checkpoint.info)
+        self._has_tower = bool(structure_of(checkpoint.info).towers)
+        self._is_remote = bool(text_type(checkpoint.info.config))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -33,7 +35,7 @@ class Encoder:
 
         folder = self._checkpoint.path
         # A remote tokenizer class adds only helpers to what tokenizer.json says.
-        kind: Any = PreTrainedTokenizerFast if self._family.text_type else AutoTokenizer
+        kind: Any = PreTrainedTokenizerFast if self._is_remote else AutoTokenizer
         try:
             tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
@@ -41,7 +43,7 @@ class Encoder:
             remedy = "Save it again with `save_pretrained`, so that it has a tokenizer.json."
             raise refusal(cause, folder, remedy) from error
         if (of_processor := folder / "chat_template.json").exists() and (
-            self._family.towers or not tokenizer.chat_template
+            self._has_tower or not tokenizer.chat_template
         ):
             tokenizer.chat_template = read_json(of_processor).get("chat_template")
         return tokenizer
@@ -50,9 +52,24 @@ class Encoder:
     def _processor(self) -> Any:
         from quantship.data.images import load_processor, minicpm_processor
 
-        if self._family.text_type:
+        if self._is_remote:
             return minicpm_processor(self._checkpoint)
-        return load_processor(self._checkpoint.info, self._checkpoint.path, self.tokenizer)
+        return load_processor(self._checkpoint, self.tokenizer)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether the chat template is given content as a list of parts, and not as text."""
+        if not self._has_tower and self._renders("Hello"):
+            return False
+        return self._renders([{"type": "text", "text": "Hello"}])
+
+    def _renders(self, content: object) -> bool:
+        """Whether the template writes out this greeting, and not the list that holds it."""
+        with suppress(jinja2.TemplateError, TypeError, ValueError):
+            chat = [{"role": "user", "content": content}]
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False)
+            return "Hello" in text and "'Hello'}" not in text
+        return False
 
     def encode(self, row: Row, max_length: int | None = None, prompt: bool = False) -> TokenRow:
         """Tokenize a row, with the chat template for a chat. A long row is cut, not dropped."""
@@ -72,7 +89,10 @@ class Encoder:
             ) from None
         if not ids:
             raise refusal("the row gives no tokens", row.place, "Check the model's chat template.")
-        check_tokenizable([Row(row.place, input_ids=tuple(ids))], self._checkpoint.info)
+        # Features take a placeholder's place, so it may lie outside the vocabulary.
+        placeholder = image_token(self._checkpoint.info.config) if row.images else None
+        embedded = tuple(token for token in ids if token != placeholder)
+        check_tokenizable([Row(row.place, input_ids=embedded)], self._checkpoint.info)
         kept = tuple(ids[:max_length])
         return TokenRow(kept, row.place, len(kept) < len(ids), image_inputs)
 
@@ -85,28 +105,41 @@ class Encoder:
         return str(self.tokenizer.apply_chat_template(chat, row.tools, **options))
 
     def _content(self, content: Any) -> Any:
-        """Give a message's content as a list of parts for a vision template, and else as text."""
+        """Give a message's content in the form that the template takes."""
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        if parts is None or (self._family.towers and not self._family.text_type):
+        if parts is None or self._takes_parts:
             return parts
-        return "\n".join(part.get("text", _MINICPM_IMAGE) for part in parts)
+        return "\n".join(
+            self._processor.marker if p["type"] == "image" else p["text"] for p in parts
+        )
 
     def _with_images(self, row: Row, text: str, max_length: int | None) -> tuple[Any, Any]:
         from quantship.data.images import open_images
 
-        def image_inputs(kept: torch.Tensor) -> Mapping[str, torch.Tensor]:
-            inputs = {**self._processor(text, open_images(row)), "input_ids": kept}
-            if "inputs_embeds" in inputs:
-                del inputs["input_ids"]
-            return {n: t[:, : kept.shape[1]] if n in _PER_TOKEN else t for n, t in inputs.items()}
+        def image_inputs(ids: torch.Tensor) -> Mapping[str, torch.Tensor]:
+            return _fitted(self._processor.process(text, open_images(row)), ids)
 
-        ids = self._processor(text, open_images(row))["input_ids"][0].tolist()
-        if max_length and self._checkpoint.info.config.get("image_token_id") in ids[max_length:]:
+        ids = self._processor.process(text, open_images(row))["input_ids"][0].tolist()
+        placeholder = image_token(self._checkpoint.info.config)
+        if placeholder is not None and placeholder not in ids:
+            raise ValueError("it gives the images no place among the tokens")
+        if max_length and placeholder in ids[max_length:]:
             remedy = f"Raise `max_length`. The whole row has {len(ids)} tokens."
             raise refusal(
                 f"`max_length: {max_length}` would cut an image in two", row.place, remedy
             )
         return ids, image_inputs
+
+
+def _fitted(inputs: Mapping[str, torch.Tensor], ids: torch.Tensor) -> Mapping[str, torch.Tensor]:
+    """A processor's output for a row that has since been cut short, or continued by a reply."""
+    fitted, length = {**inputs, "input_ids": ids}, ids.shape[1]
+    for name in fitted.keys() & _TOKEN_TYPES:
+        fitted[name] = torch.nn.functional.pad(fitted[name], (0, length))[:, :length]
+    if "inputs_embeds" in fitted:
+        fitted["inputs_embeds"] = fitted["inputs_embeds"][:, :length]
+        del fitted["input_ids"]
+    return fitted
 
 
 def token_counts(rows: Sequence[TokenRow]) -> dict[str, int]:

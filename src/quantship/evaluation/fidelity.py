@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import torch
 
 from quantship.checkpoint.reader import DenseModel
+from quantship.data.rows import image_token
 from quantship.model.batches import TokenRow, longest_first
 from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace
@@ -20,9 +21,9 @@ def predictions(
 ) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
     """Chunks of tokens, longest row first, each with every model's log-probabilities for them."""
     first = next(iter(models.values()))
-    device, placeholder = first.workspace.device, first.weights.info.config.get("image_token_id")
+    device, placeholder = first.workspace.device, image_token(first.weights.info.config)
     batches = first.batches(rows)
-    finals = [m.run_blocks(batches, f"running {name}", progress) for name, m in models.items()]
+    finals = [m.final_states(batches, f"running {name}", progress) for name, m in models.items()]
     with ExitStack() as stack:
         heads = [stack.enter_context(model.head()) for model in models.values()]
         for number in tracked(range(len(batches)), "scoring", progress):
@@ -45,7 +46,7 @@ def token_log_probabilities(
     """For each row, by position: of each token that is predicted, given those before it."""
     chunks = predictions({"the checkpoint": model}, rows, progress)
     flat = iter([p for tokens, (scores,) in chunks for p in _of_tokens(scores, tokens).tolist()])
-    placeholder, by_row = model.weights.info.config.get("image_token_id"), {}
+    placeholder, by_row = image_token(model.weights.info.config), {}
     for index in longest_first(rows):
         ids = rows[index].ids
         by_row[index] = {at: next(flat) for at in range(1, len(ids)) if ids[at] != placeholder}

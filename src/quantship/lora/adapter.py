@@ -26,14 +26,15 @@ _INNER = ("default", "pissa_converted")
 
 _READ_KEYS = """peft_type peft_version r lora_alpha use_rslora use_dora rank_pattern alpha_pattern
 base_model_name_or_path revision init_lora_weights modules_to_save trainable_token_indices
-target_parameters ensure_weight_tying task_type""".split()
+target_parameters ensure_weight_tying task_type auto_mapping""".split()
 # These steer training, or say which tensors were saved, which the tensors themselves tell us.
-_IGNORED_KEYS = """auto_mapping inference_mode lora_dropout target_modules exclude_modules
+_IGNORED_KEYS = """inference_mode lora_dropout target_modules exclude_modules
 layers_to_transform layers_pattern fan_in_fan_out megatron_core qalora_group_size runtime_config
 bias lora_bias eva_config loftq_config corda_config astra_config lora_ga_config
 lora_dtype lorap_lr_ratio lorap_emb_lr swift_type model_key_mapping lr_ratio
 unsloth_fixed""".split()
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_TASK_TYPES = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "FEATURE_EXTRACTION")
 _BY_HAND = "Merge this adapter with PEFT, and give quantship the merged model."
 _CONVERT = (
     "Save it with PEFT's `path_initial_model_for_weight_conversion`. Or set `model` to the changed "
@@ -138,6 +139,8 @@ class LoraSettings:
     peft_version: tuple[int, ...]  # empty before 0.18, which began to record it
     base: str | None
     revision: str | None
+    task_type: str | None
+    model_class: str  # that it was trained through. PEFT records it only without a `task_type`.
 
     def rank_of(self, target: str) -> int:
         return int(_lookup(self.rank_pattern, target, self.rank))
@@ -182,6 +185,8 @@ def read_settings(folder: Path) -> LoraSettings:
         peft_version=tuple(map(int, re.findall(r"\d+", str(raw.get("peft_version") or ""))[:3])),
         base=raw.get("base_model_name_or_path") or None,
         revision=raw.get("revision") or None,
+        task_type=raw.get("task_type"),
+        model_class=str((raw.get("auto_mapping") or {}).get("base_model_class", "")),
     )
 
 
@@ -198,7 +203,7 @@ def _problems(raw: Mapping[str, Any]) -> Iterator[Problem]:
     for key, value in raw.items():
         if value and key not in _READ_KEYS and key not in _IGNORED_KEYS:
             yield Problem(f"quantship cannot honour `{key}: {value}`", remedy=_BY_HAND)
-    if raw.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"):
+    if raw.get("task_type") not in _TASK_TYPES:
         yield Problem(f"`task_type: {raw['task_type']}` changes the model's head", remedy=_BY_HAND)
     if (start := raw.get("init_lora_weights")) not in _PLAIN_INITS:
         cause = f"`init_lora_weights: {start}` changed the base's weights before training"
@@ -246,5 +251,6 @@ _TYPES: Mapping[str, Any] = {
     "trainable_token_indices": lambda v: (
         _is_list(v, int) or _is_table(v, lambda i: _is_list(i, int))
     ),
+    "auto_mapping": lambda value: isinstance(value, dict | None),
     "base_model_name_or_path": lambda value: isinstance(value, str | None),
 }

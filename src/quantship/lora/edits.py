@@ -40,7 +40,7 @@ class LowRank:
     magnitude: StoredTensor | None = None
     transposed: bool = False  # the update is the target's transpose
     source_rows: tuple[int, int, int] | None = None  # the target is start to stop of so many rows
-    target_rows: tuple[int, int] | None = None  # the update is for only these outputs of the target
+    target_rows: range | None = None  # the update is for only these outputs of the target
     experts: Experts | None = None
 
 

@@ -1,23 +1,22 @@
 """Match each of an adapter's tensors to the base tensor that it edits, from headers alone."""
 
-import itertools
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantship.checkpoint.conventions import canonical_name, is_conv1d, leaf, text_config, tower
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.headers import FLOATS, StoredTensor
-from quantship.errors import Problem, refuse_any
+from quantship.errors import Problem, RefusedError, refuse_any
 from quantship.lora.adapter import LoraSettings, adapter_tensors, read_settings
+from quantship.lora.conversions import compound_tables, stored_pieces
 from quantship.lora.edits import IN_ORDER, Edit, Experts, LowRank, NewRows, Offset, Replacement
+from quantship.lora.names import BaseTensors
 from quantship.system.text import listed, natural_order
-
-_QKV = ("q_proj", "k_proj", "v_proj")
-_FUSED = {"qkv_proj": _QKV, "W_pack": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}
 
 # A raw state dict still has the adapter's name, such as `default`, after each role.
 _FACTOR = re.compile(
@@ -34,7 +33,6 @@ _DECLARED_ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj"
 _MARKED_TRANSPOSED = ("gpt_oss", "aria", "aria_text", "ergo")  # `is_transposed` in transformers
 _TRANSPOSED_ON_LOAD = ("qwen3_vl_moe", "qwen3_vl_moe_text")  # by some releases, and not by others
 
-_Rows = tuple[int, int]
 _Edits = Iterator[tuple[str, Edit]]
 
 
@@ -51,14 +49,16 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
 
     Only the tensors named in `tables` may change their number of rows.
     """
-    settings, names = read_settings(folder), _BaseTensors(base)
+    settings, names = read_settings(folder), BaseTensors(base)
     stored = adapter_tensors(folder)
-    edits: dict[str, list[Edit]] = defaultdict(list)
-    target_of: dict[StoredTensor, str] = {}
-    for target, edit in _edits(stored, settings, names, tables):
-        edits[target].append(edit)
-        target_of |= {v: target for v in vars(edit).values() if isinstance(v, StoredTensor)}
-    edits = {target: _in_order(found) for target, found in edits.items()}
+    edits, target_of = _place(stored, settings, names, tables)
+    check_base = f"Check that it was trained on {base.label}."
+    if len(target_of) < len(stored):  # only then, since asking transformers takes seconds
+        try:
+            names = BaseTensors(base, stored_pieces(base))
+        except RefusedError:
+            check_base += " transformers cannot build that model, so its renamings were not tried."
+        edits, target_of = _place(stored, settings, names, tables)
 
     unmatched = sorted(
         (key for key, tensor in stored.items() if tensor not in target_of), key=natural_order
@@ -67,7 +67,6 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
     mismatches = [
         m for name, e in edits.items() for m in _shape_mismatches(name, e, base, name in tables)
     ]
-    check_base = f"Check that it was trained on {base.label}."
     faults = [
         (
             f"{len(unplaced)} of its {len(stored)} tensors have no place in the base, or no pair",
@@ -78,6 +77,11 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
             "it has `lora_bias`, and the base has no bias to add to",
             [k for k in unmatched if k not in unplaced],
             "Train without `lora_bias`, or serve the adapter unmerged.",
+        ),
+        (
+            "PEFT adds its update after a norm or a scale, so that no weight can hold it",
+            _unfoldable(stored, base),
+            "Train these with `modules_to_save` instead, or serve the adapter unmerged.",
         ),
         ("it does not fit the base", mismatches, check_base),
         (
@@ -103,6 +107,33 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
     )
 
 
+def _place(
+    stored: Mapping[str, StoredTensor],
+    settings: LoraSettings,
+    names: BaseTensors,
+    tables: Sequence[str],
+) -> tuple[dict[str, list[Edit]], dict[StoredTensor, str]]:
+    """Each base tensor's edits, and a base tensor for each of the adapter's that has a place."""
+    edits: dict[str, list[Edit]] = defaultdict(list)
+    target_of: dict[StoredTensor, str] = {}
+    for target, edit in _edits(stored, settings, names, tables):
+        edits[target].append(edit)
+        target_of |= {v: target for v in vars(edit).values() if isinstance(v, StoredTensor)}
+    return {target: _in_order(found) for target, found in edits.items()}, target_of
+
+
+def _unfoldable(stored: Mapping[str, StoredTensor], base: ModelInfo) -> list[str]:
+    tables = [
+        module
+        for (module, _), factors in _factor_sets(stored).items()
+        if "embedding_A" in factors or leaf(module) == "lm_head"
+    ]
+    with suppress(RefusedError):  # of a model that transformers lacks, nothing is known
+        compound = set(map(canonical_name, compound_tables(base) if tables else ()))
+        return [module for module in tables if canonical_name(module) in compound]
+    return []
+
+
 def _in_order(edits: Sequence[Edit]) -> list[Edit]:
     """Sort a tensor's edits, dropping PEFT's frozen copy where a trained one supersedes it."""
     trained = any(isinstance(edit, Replacement) and not edit.frozen for edit in edits)
@@ -110,70 +141,10 @@ def _in_order(edits: Sequence[Edit]) -> list[Edit]:
     return sorted(kept, key=lambda edit: IN_ORDER.index(type(edit)))
 
 
-@dataclass(frozen=True)
-class _Target:
-    """A base tensor that a module maps to, with the rows concerned if either side is fused."""
-
-    tensor: str
-    source_rows: tuple[int, int, int] | None = None
-    target_rows: _Rows | None = None
-
-
-class _BaseTensors:
-    """Looks up the name that a module had during training in the base's files.
-
-    Wrappers come and go between libraries and releases, as in `model.language_model.layers` for
-    `model.layers`, and layers get fused or split. Nothing here is guessed from sizes.
-    """
-
-    def __init__(self, model: ModelInfo) -> None:
-        self.model = model
-        self._by_plain: dict[str, list[str]] = defaultdict(list)
-        for name in model.tensors:
-            self._by_plain[canonical_name(name)].append(name)
-
-    def find(self, name: str) -> str | None:
-        """Return the base's name for a tensor, or None unless exactly one can be meant."""
-        if name in self.model.tensors:
-            return name
-        candidates = self._by_plain.get(canonical_name(name), [])
-        return candidates[0] if len(candidates) == 1 else None
-
-    def targets(self, module: str) -> list[_Target]:
-        """Locate a linear's outputs: in one tensor, in part of a fused one, or in several."""
-        if found := self.find(f"{module}.weight"):
-            return [_Target(found)]
-        parent, name = module.removesuffix(leaf(module)), leaf(module)
-        for fused, members in _FUSED.items():
-            if name in members and (found := self.find(f"{parent}{fused}.weight")):
-                spans = self._spans(members, self.model.tensors[found].shape[0])
-                return [_Target(found, target_rows=spans[members.index(name)])] if spans else []
-        parts = [self.find(f"{parent}{member}.weight") for member in _FUSED.get(name, ())]
-        rows = {part: self.model.tensors[part].shape[0] for part in parts if part}
-        if len(rows) < len(parts):
-            return []
-        bounds = [0, *itertools.accumulate(rows.values())]
-        pieces = zip(rows, bounds, bounds[1:], strict=False)
-        return [
-            _Target(part, source_rows=(start, stop, bounds[-1])) for part, start, stop in pieces
-        ]
-
-    def _spans(self, members: tuple[str, ...], rows: int) -> list[_Rows]:
-        shares = [1, 1]
-        if members == _QKV:
-            config = text_config(self.model.config)
-            heads = config.get("num_attention_heads") or 0
-            shares = [heads, *[config.get("num_key_value_heads") or heads] * 2]
-        if not all(shares) or rows % sum(shares):
-            return []
-        unit = rows // sum(shares)
-        return [(unit * sum(shares[:i]), unit * sum(shares[: i + 1])) for i in range(len(shares))]
-
-
 def _edits(
     stored: Mapping[str, StoredTensor],
     settings: LoraSettings,
-    names: _BaseTensors,
+    names: BaseTensors,
     tables: Sequence[str],
 ) -> _Edits:
     for (module, depth), factors in _factor_sets(stored).items():
@@ -215,7 +186,7 @@ def _factor_edits(
     depth: int,
     factors: Mapping[str, StoredTensor],
     settings: LoraSettings,
-    names: _BaseTensors,
+    names: BaseTensors,
 ) -> _Edits:
     is_embedding = "embedding_A" in factors
     down, up = (factors.get(f"embedding_{role}" if is_embedding else role) for role in "AB")
@@ -226,7 +197,7 @@ def _factor_edits(
         yield from _expert_edits(names, settings, f"{module}.{parameter}", down, up)
         return
     scale = settings.scale_of(f"{module}.weight" if parameter else module)
-    targets = names.targets(module)
+    targets = names.linear(module)
     for at in targets:
         transposed = is_embedding or is_conv1d(
             names.model.config, at.tensor.removesuffix(".weight")
@@ -241,13 +212,13 @@ def _factor_edits(
 
 
 def _wrapped_parameter(
-    names: _BaseTensors, settings: LoraSettings, module: str, depth: int
+    names: BaseTensors, settings: LoraSettings, module: str, depth: int
 ) -> str | None:
     """Name the targeted parameter whose factors lie under `depth` levels of `base_layer`."""
     found = [
         name
         for name in settings.parameters_of(module)
-        if names.find(f"{module}.{name}") or names.targets(f"{module}.0.{name}")
+        if names.find(f"{module}.{name}") or names.stack(f"{module}.{name}")
     ]
     if len(found) > 1:
         found = (
@@ -257,7 +228,7 @@ def _wrapped_parameter(
 
 
 def _expert_edits(
-    names: _BaseTensors,
+    names: BaseTensors,
     settings: LoraSettings,
     parameter: str,
     down: StoredTensor,
@@ -266,35 +237,30 @@ def _expert_edits(
     """Yield the edits for LoRA on stacked MoE experts, made with PEFT's `target_parameters`.
 
     The parameter is experts x a x b in memory, and which of a and b the factor `down` reads has
-    changed twice. Square experts fit either way, so the PEFT version decides, never the sizes.
+    changed twice. Square experts fit either way, so the PEFT version decides. Sizes do only where
+    the files may hold a stack either way round.
     """
     model_type = text_config(names.model.config).get("model_type")
-    if model_type in _TRANSPOSED_ON_LOAD:
-        return
     version, marked = settings.peft_version, model_type in _MARKED_TRANSPOSED
     reads_last_axis = version >= (0, 19) and marked == (version == (0, 19, 0))
     rank, scale = settings.rank_of(parameter), settings.scale_of(parameter)
-    transposed = not reads_last_axis
-
-    if stacked := names.find(parameter):
-        experts = Experts(names.model.tensors[stacked].shape[0], rank, None)
-        yield stacked, LowRank(down, up, scale, transposed=transposed, experts=experts)
-        return
-    # Files keep one linear for each expert, and transformers stacks them as it loads.
-    module, _, name = parameter.rpartition(".")
-    each = (names.targets(f"{module}.{index}.{name}") for index in itertools.count())
-    targets = list(itertools.takewhile(bool, each))
-    for index, of_expert in enumerate(targets):
-        experts = Experts(len(targets), rank, index)
-        for at in of_expert:
-            yield (
-                at.tensor,
-                LowRank(down, up, scale, None, transposed, at.source_rows, at.target_rows, experts),
-            )
+    pieces = names.stack(parameter)
+    for at in pieces:
+        shape, transposed = names.model.tensors[at.tensor].shape, not reads_last_axis
+        if model_type in _TRANSPOSED_ON_LOAD and at.expert is None:
+            if shape[1] == shape[2]:
+                return  # nothing shows which way round training held it
+            transposed = down.info.shape[-1:] != shape[2:]
+        count = shape[0] if at.expert is None else 1 + (pieces[-1].expert or 0)
+        experts = Experts(count, rank, at.expert)
+        yield (
+            at.tensor,
+            LowRank(down, up, scale, None, transposed, at.source_rows, at.target_rows, experts),
+        )
 
 
 def _config_mismatches(
-    stored: Mapping[str, StoredTensor], settings: LoraSettings, names: _BaseTensors
+    stored: Mapping[str, StoredTensor], settings: LoraSettings, names: BaseTensors
 ) -> Iterator[str]:
     for (module, depth), factors in _factor_sets(stored).items():
         parameter = _wrapped_parameter(names, settings, module, depth)
@@ -342,7 +308,7 @@ def _wanted_shapes(
         matrix = shape[1:] if edit.experts and edit.experts.index is None else shape
         outputs, inputs = matrix[0], math.prod(matrix[1:])
         if edit.target_rows:
-            outputs = edit.target_rows[1] - edit.target_rows[0]
+            outputs = len(edit.target_rows)
         if edit.source_rows:
             outputs = edit.source_rows[2]
         if edit.transposed:

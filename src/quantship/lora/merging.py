@@ -1,7 +1,7 @@
 """A base with adapters folded in, one tensor at a time and in float32."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -46,7 +46,7 @@ def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -
     """
 
     def load(name: str) -> torch.Tensor:
-        start = base.load(recipe.sources.get(name, name))
+        start = _starting_value(base, recipe, name)
         plans = [(a.folder, a.edits[name], w) for a, w in recipe.adapters if name in a.edits]
         if not plans:
             return start
@@ -69,6 +69,12 @@ def merged(base: DenseModel, recipe: Recipe, rounding: Rounding | None = None) -
         return result
 
     return DenseModel(recipe.model, load)
+
+
+def _starting_value(base: DenseModel, recipe: Recipe, name: str) -> torch.Tensor:
+    if name in recipe.added:
+        return read_tensor(*recipe.added[name])
+    return base.load(recipe.sources.get(name, name))
 
 
 def _is_plain(edits: Sequence[Edit], weight: torch.Tensor, recipe: Recipe, name: str) -> bool:
@@ -103,7 +109,9 @@ def verify(base: DenseModel, recipe: Recipe) -> Iterator[str]:
             continue
         others = ((name, edit) for name, edit in edits if not isinstance(edit, LowRank))
         if not any(
-            _changes(base.load(recipe.sources.get(n, n)), adapter.folder, e) for n, e in others
+            name in recipe.added
+            or _changes(_starting_value(base, recipe, name), adapter.folder, edit)
+            for name, edit in others
         ):
             remedy = "It was saved before training, or its gradients were cut. Use a trained one."
             raise refusal("the adapter's update is all zeros", adapter.folder, remedy)
@@ -165,11 +173,12 @@ def _add_low_rank(weight: torch.Tensor, folder: Path, edit: LowRank) -> None:
         if experts.index is not None:
             down, up = down[experts.index], up[experts.index]
     left, right = (down.mT, up.mT) if edit.transposed else (up, down)
-    if left.ndim == 3:
-        weight.baddbmm_(left, right, alpha=edit.scale)
-        return
     source = slice(*edit.source_rows[:2]) if edit.source_rows else slice(None)
-    rows = weight.view(len(weight), -1)[slice(*edit.target_rows or (None,))]
+    target = slice(at.start, at.stop, at.step) if (at := edit.target_rows) else slice(None)
+    if left.ndim == 3:
+        weight[:, target].baddbmm_(left[:, source], right, alpha=edit.scale)
+        return
+    rows = weight.view(len(weight), -1)[target]
     rows.addmm_(left[source], right, alpha=edit.scale)
     if edit.magnitude:
         outputs = rows.T if edit.transposed else rows
@@ -189,15 +198,19 @@ LEVELS = {
     "fp4": tuple(sorted({s * n / 12 for n in (0, 0.0625, 2, 3, 4, 6, 8, 12) for s in (1, -1)})),
 }
 # fmt: on
-_NOT_LINEAR = re.compile(r"embed(?!.*proj)|^wte$|^wpe$|^shared$|_bias$")
+_NOT_LINEAR = re.compile(r"embed(?!.*proj)|^wte$|^wpe$|^shared$|^score$|_bias$")
 
 
-def as_trained(base: DenseModel, how: QLoraConfig) -> DenseModel:
+def as_trained(
+    base: DenseModel, how: QLoraConfig, linears: Collection[str] | None = None
+) -> DenseModel:
+    """The base as bitsandbytes rounded it. Without a list of `linears`, names show which are."""
     tables = find_embedding_and_head(base.info.tensors) or ()
 
     def load(name: str) -> torch.Tensor:
         weight, module = base.load(name), name.removesuffix(".weight")
         is_linear = module != name and weight.ndim == 2 and not _NOT_LINEAR.search(leaf(module))
+        is_linear &= linears is None or name in linears
         if not is_linear or module in tables or (how.text_only and _is_left_by_swift(module)):
             return weight
         weight = weight.to(getattr(torch, how.dtype)) if how.dtype else weight

@@ -1,16 +1,18 @@
 """Plan a whole merge from headers: each adapter's edits, and the checkpoint that they lead to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import UnionType
-from typing import Any
 
 from quantship.checkpoint.conventions import find_embedding_and_head, text_config
-from quantship.checkpoint.description import ModelInfo, with_setting
+from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.headers import StoredTensor
 from quantship.errors import refusal
 from quantship.lora.edits import Edit, NewRows, Replacement
+from quantship.lora.heads import Headed, stated
 from quantship.lora.matching import MatchedAdapter, match_adapter
+from quantship.model.kinds import task_of
 
 _TIED = "tie_word_embeddings"
 
@@ -19,8 +21,9 @@ _TIED = "tie_word_embeddings"
 class Recipe:
     model: ModelInfo
     adapters: Sequence[tuple[MatchedAdapter, float]]
-    sources: Mapping[str, str]  # a tied head starts out as the embedding
+    sources: Mapping[str, str]  # where names differ: a tied head starts out as the embedding
     twins: tuple[str, str] | None = None  # tables that stay tied, so must come out equal
+    added: Mapping[str, tuple[Path, StoredTensor]] = field(default_factory=dict)  # a new head
 
     @property
     def changed(self) -> set[str]:
@@ -29,10 +32,23 @@ class Recipe:
         } & self.model.tensors.keys()
 
 
-def make_recipe(base: ModelInfo, adapters: Sequence[tuple[Path, float]]) -> Recipe:
-    """Plan the merge onto `base`, which is dense and already in the type to be written."""
-    if not (modules := find_embedding_and_head(base.tensors)):
-        return Recipe(base, [(match_adapter(f, base, ()), weight) for f, weight in adapters], {})
+def make_recipe(headed: Headed, adapters: Sequence[tuple[Path, float]]) -> Recipe:
+    """Plan the merge onto a base that is dense, and already in the type to be written."""
+    base = headed.model
+    modules = find_embedding_and_head(base.tensors)
+    may_be_tied = task_of(base) == "generate" and text_config(base.config).get(_TIED, True)
+    if modules and (may_be_tied or f"{modules[1]}.weight" in base.tensors):
+        return replace(_with_both_tables(base, modules, adapters), added=headed.added)
+    tables = [f"{modules[0]}.weight"] if modules else []
+    matched = [(match_adapter(folder, base, tables), weight) for folder, weight in adapters]
+    model = _resized(base, [adapter for adapter, _ in matched], tables) if tables else base
+    return Recipe(model, matched, headed.renamed, added=headed.added)
+
+
+def _with_both_tables(
+    base: ModelInfo, modules: tuple[str, str], adapters: Sequence[tuple[Path, float]]
+) -> Recipe:
+    """The recipe for a model with an embedding and a head, which training may have untied."""
     embedding, head = (f"{module}.weight" for module in modules)
     tables = (embedding, head, f"{modules[1]}.bias")
     tied = head not in base.tensors or bool(text_config(base.config).get(_TIED))
@@ -45,7 +61,7 @@ def make_recipe(base: ModelInfo, adapters: Sequence[tuple[Path, float]]) -> Reci
     edited = any(name in adapter.edits for adapter in matched for name in (embedding, head))
     if edited and not (tied and all(_keeps_tied(adapter, embedding, head) for adapter in matched)):
         untied = {**model.config, _TIED: False}
-        model = replace(model, config=_stated(untied, _TIED, False))
+        model = replace(model, config=stated(untied, _TIED, False))
     else:
         twins = (embedding, head) if edited else None
         model = replace(model, tensors={name: model.tensors[name] for name in base.tensors})
@@ -85,16 +101,6 @@ def _trained(edits: Sequence[Edit]) -> list[Edit]:
     return [edit for edit in edits if not (isinstance(edit, Replacement) and edit.frozen)]
 
 
-def _stated(
-    config: Mapping[str, Any], key: str, value: object, only: object = None
-) -> dict[str, Any]:
-    """Set a key in every copy of the config, and in the text config even if it was absent."""
-    changed = with_setting(config, key, value, only)
-    if nested := next((name for name in ("text_config", "llm_config") if changed.get(name)), None):
-        return changed | {nested: changed[nested] | {key: value}}
-    return changed | {key: value}
-
-
 def _resized(
     base: ModelInfo, adapters: Sequence[MatchedAdapter], tables: Sequence[str]
 ) -> ModelInfo:
@@ -119,5 +125,5 @@ def _resized(
     resized = {
         n: replace(base.tensors[n], shape=(rows, *base.tensors[n].shape[1:])) for n in present
     }
-    config = _stated(base.config, "vocab_size", rows, only=before)
+    config = stated(base.config, "vocab_size", rows, only=before)
     return replace(base, config=config, tensors={**base.tensors, **resized})

@@ -117,6 +117,11 @@ def _roles(files: Files) -> dict[str, str]:
     return {role: t["content"] if isinstance(t, dict) else t for role, t in tokens.items()}
 
 
+def pad_token_id(files: Files) -> int | None:
+    pad = _roles(files).get("pad_token")
+    return next((id for id, text in _added_tokens(files).items() if text == pad), None)
+
+
 def _template(files: Files) -> object:
     if "chat_template.jinja" in files:
         return (

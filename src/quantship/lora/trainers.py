@@ -13,7 +13,7 @@ import yaml
 from quantship.checkpoint.description import RESCALING, UNKNOWN, ModelInfo, describe
 from quantship.checkpoint.folder import CONFIG, local_folder
 from quantship.errors import RefusedError, refusal
-from quantship.lora.adapter import read_settings, run_folders
+from quantship.lora.adapter import adapter_tensors, read_settings, run_folders
 from quantship.system.files import read_bytes, read_json
 
 # Those of ms-swift 3, ms-swift 2 and LLaMA-Factory.
@@ -21,6 +21,8 @@ _ARGUMENT_FILES = ("args.json", "sft_args.json", "training_args.yaml")
 _BASE_KEYS = ("model", "model_id_or_path", "model_name_or_path", "model_dir", "model_cache_dir")
 # What old PEFT releases listed in the adapter's README.
 _README_SETTING = re.compile(r"^- (load_in_[48]bit|bnb_4bit_\w+): (\w+)$", re.MULTILINE)
+_TRANSFORMERS = re.compile(rb"^- Transformers:? (\d+)\.", re.MULTILINE)  # in a trainer's README
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
 _HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
@@ -121,6 +123,19 @@ def read_record(adapter: Path) -> TrainerRecord:
                 readme, {k: {"True": True, "False": False}.get(v, v) for k, v in settings}
             )
     return TrainerRecord(None, {})
+
+
+def stacked_its_experts(adapter: Path) -> bool:
+    """Whether training held experts in stacks, as transformers 5 does, and not as linears."""
+    settings = read_settings(adapter)
+    if settings.target_parameters:
+        return True
+    if any(_ONE_EXPERT.search(key) for key in adapter_tensors(adapter)):
+        return False
+    for card in (folder / "README.md" for folder in run_folders(adapter)):
+        if card.is_file() and (found := _TRANSFORMERS.search(read_bytes(card))):
+            return int(found[1]) >= 5
+    return bool(settings.peft_version)  # PEFT records it since the first release for transformers 5
 
 
 def _read_yaml(file: Path) -> Mapping[str, Any]:

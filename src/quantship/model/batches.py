@@ -1,7 +1,7 @@
 """Token rows in right-padded batches.
 
 Attention is causal, so padding on the right changes no real token and needs no attention mask.
-It only has to be left out of every sum.
+It only has to be left out of every sum. A model that may look ahead gets no padding.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -64,11 +64,15 @@ def longest_first(rows: Sequence[TokenRow]) -> list[int]:
     return sorted(range(len(rows)), key=lambda index: (-rows[index].weight, -len(rows[index].ids)))
 
 
-def make_batches(rows: Sequence[TokenRow], device: torch.device, tokens: int) -> list[Batch]:
+def make_batches(
+    rows: Sequence[TokenRow], device: torch.device, tokens: int, padding: bool = True
+) -> list[Batch]:
     """Batches of at most `tokens` tokens, padding included, or else of one row."""
     groups: list[list[int]] = []
     for number in longest_first(rows):
-        if groups and _can_join(rows[number], rows[groups[-1][0]], len(groups[-1]), tokens):
+        row, first = rows[number], rows[groups[-1][0] if groups else number]
+        fits = padding or len(row.ids) == len(first.ids)
+        if groups and fits and _can_join(row, first, len(groups[-1]), tokens):
             groups[-1].append(number)
         else:
             groups.append([number])

@@ -1,6 +1,7 @@
 """The tensors that a config implies, for judging a model whose weights are not at hand."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,79 +11,92 @@ from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
 from quantship.errors import refusal
-from quantship.model.families import (
-    FAMILIES,
-    Family,
-    all_linears,
-    expert_count,
-    head_counts,
-    is_tied,
-    units,
-    width_key,
-)
+from quantship.model.catalog import remembered, structure_of
+from quantship.model.kinds import REMOTE_CODE, task_of, text_type
+from quantship.model.sizes import head_counts, linear_shape
+from quantship.model.stacks import unstacked
 from quantship.system.text import listed
 
-_SIZES = ("num_hidden_layers", "num_attention_heads", "hidden_size", "vocab_size")
-# Saved configs leave out what equals their class's default.
-_DEFAULTS: dict[str, dict[str, int]] = {
-    "qwen3": {"head_dim": 128},
-    "gemma": {"head_dim": 256},
-    "gemma2": {"head_dim": 256},
-    "gemma3_text": {"head_dim": 256},
-}
+# Their shapes are worked out here, which spares the commonest models the import of torch.
+_LLAMA_SHAPED = ("llama", "mistral", "qwen2")
+_SIZES = "num_hidden_layers num_attention_heads hidden_size intermediate_size vocab_size".split()
 
 
-def describe_from_config(model: ModelInfo) -> ModelInfo:
-    """Describe a known family's language model, with every linear packed as the config declares."""
-    model_type = model.config["model_type"]
-    config = _DEFAULTS.get(model_type, {}) | {
-        key: value for key, value in text_config(model.config).items() if value is not None
-    }
-    family = replace(FAMILIES[model_type], decoder="model", head="lm_head")
-    needed = (*_SIZES, width_key(model, "experts" if expert_count(model) else "mlp"))
-    if unset := [key for key in needed if type(config.get(key)) is not int or config[key] < 1]:
-        remedy = "Only models with the usual size keys can be judged."
-        raise refusal(f"the config gives no number for {listed(unset)}", model.label, remedy)
+def describe_from_config(
+    model: ModelInfo, choose: Callable[[ModelInfo], Sequence[str]] | None = None
+) -> ModelInfo:
+    """Describe a model as transformers would save it, and packed as its config declares.
+
+    `choose` gives a dense description's linears that are packed. Without it they all are.
+    """
+    config = text_config(model.config)
     dtype = config.get("dtype") or config.get("torch_dtype")
     dtype = dtype if dtype in FLOATS else "float16"
-    tensors = {f"{m}.weight": TensorInfo(dtype, s) for m, s in _shapes(model, family, config)}
-    packed = {}
-    if stored := _declared_storage(model.declared):
-        format, scheme, variant, extra = stored
-        for module in all_linears(model, family):
-            outputs, inputs = shape = tensors.pop(f"{module}.weight").shape
-            parts = {"weight": TensorInfo("uint8", (outputs * inputs * scheme.bits // 8,))}
-            if format in WRITABLE:
-                parts = dict(WRITABLE[format].layout(outputs, inputs, scheme))
-            parts |= {name: TensorInfo("int32", (inputs,)) for name in extra}
-            tensors |= {f"{module}.{part}": info for part, info in parts.items()}
-            packed[module] = Packing(format, shape, scheme, tuple(parts), variant)
-    return replace(model, tensors=tensors, packed=packed, warnings=())
+    tensors = {name: TensorInfo(dtype, shape) for name, shape in _shapes(model).items()}
+    dense = replace(model, tensors=tensors, packed={}, warnings=())
+    if not (stored := _declared_storage(model.declared)):
+        return dense
+    (format, scheme, variant, extra), structure = stored, structure_of(dense)
+    chosen = dict.fromkeys(choose(dense) if choose else structure.linears)
+    apart = unstacked(dense, [m for m in structure.mixtures if m.expert(0)[0] in chosen])
+    tensors, packed = dict(apart.tensors), {}
+    for module in chosen:
+        outputs, inputs = shape = linear_shape(apart, module)
+        parts = {"weight": TensorInfo("uint8", (outputs * inputs * scheme.bits // 8,))}
+        if format in WRITABLE:
+            parts = dict(WRITABLE[format].layout(outputs, inputs, scheme))
+        parts |= {name: TensorInfo("int32", (inputs,)) for name in extra}
+        del tensors[f"{module}.weight"]
+        tensors |= {f"{module}.{part}": info for part, info in parts.items()}
+        packed[module] = Packing(format, shape, scheme, tuple(parts), variant)
+    return replace(dense, tensors=tensors, packed=packed)
 
 
-def as_llama(model: ModelInfo) -> ModelInfo:
-    """Describe a model of an unknown family as a Llama of its config's sizes."""
-    config = {**text_config(model.config), **model.config, "model_type": "llama"}
-    config |= {"num_experts": 0, "num_local_experts": 0}
-    return describe_from_config(replace(model, config=config, tensors={}, packed={}))
+def _shapes(model: ModelInfo) -> dict[str, tuple[int, ...]]:
+    model_type, inner = model.config.get("model_type"), text_type(model.config)
+    if (inner or model_type) in _LLAMA_SHAPED and task_of(model) == "generate":
+        wrapper = REMOTE_CODE[model.config["model_type"]][0] if inner else ""
+        return {wrapper + name: shape for name, shape in _llama_shapes(model, inner or model_type)}
+
+    def find() -> object:
+        from quantship.model.sources import saved_shapes
+
+        return saved_shapes(model)
+
+    bare = replace(model, tensors={}, packed={})
+    return {n: tuple(shape) for n, shape in json.loads(remembered(bare, "shapes", find)).items()}
 
 
-def _shapes(
-    model: ModelInfo, family: Family, config: Config
-) -> Iterator[tuple[str, tuple[int, ...]]]:
-    hidden, (heads, kv_heads) = config["hidden_size"], head_counts(model)
-    head_size = config.get("head_dim") or hidden // heads
-    yield family.embedding, (config["vocab_size"], hidden)
-    yield "model.norm", (hidden,)
-    if not is_tied(model, family):
-        yield family.head, (config["vocab_size"], hidden)
-    for unit in units(model, family):
-        kind = "experts" if ".experts." in unit.module else unit.kind
-        rows = [heads * head_size, kv_heads * head_size, kv_heads * head_size]
-        rows = rows if kind == "attention" else [config[width_key(model, kind)]] * 2
-        yield unit.output_path, (hidden, rows[0])
-        sizes = [sum(rows)] if len(unit.inputs) == 1 else rows
-        yield from ((m, (n, hidden)) for m, n in zip(unit.input_paths, sizes, strict=True))
+def _llama_shapes(model: ModelInfo, model_type: object) -> Iterator[tuple[str, tuple[int, ...]]]:
+    config: Config = text_config(model.config)
+    if unset := [key for key in _SIZES if type(config.get(key)) is not int or config[key] < 1]:
+        remedy = "Only models with the usual size keys can be judged."
+        raise refusal(f"the config gives no number for {listed(unset)}", model.label, remedy)
+    hidden, width = config["hidden_size"], config["intermediate_size"]
+    heads, kv_heads = head_counts(model)
+    size = config.get("head_dim") or hidden // heads
+    attention, mlp = config.get("attention_bias"), config.get("mlp_bias")
+    in_front = attention or model_type == "qwen2"
+    linears = {  # outputs, inputs, and whether it has a bias
+        "self_attn.q_proj": (heads * size, hidden, in_front),
+        "self_attn.k_proj": (kv_heads * size, hidden, in_front),
+        "self_attn.v_proj": (kv_heads * size, hidden, in_front),
+        "self_attn.o_proj": (hidden, heads * size, attention),
+        "mlp.gate_proj": (width, hidden, mlp),
+        "mlp.up_proj": (width, hidden, mlp),
+        "mlp.down_proj": (hidden, width, mlp),
+    }
+    yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
+    yield "model.norm.weight", (hidden,)
+    if not config.get("tie_word_embeddings"):
+        yield "lm_head.weight", (config["vocab_size"], hidden)
+    for block in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        for norm in ("input_layernorm", "post_attention_layernorm"):
+            yield f"{block}.{norm}.weight", (hidden,)
+        for name, (outputs, inputs, has_bias) in linears.items():
+            yield f"{block}.{name}.weight", (outputs, inputs)
+            if has_bias:
+                yield f"{block}.{name}.bias", (outputs,)
 
 
 def _declared_storage(

@@ -1,33 +1,110 @@
 """A dense model's description, with some of its linears packed."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
+from quantship.checkpoint.conventions import leaf
 from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.headers import TensorInfo
 from quantship.checkpoint.packed import Packing, Scheme, Selection, WritableFormat
-from quantship.model.families import all_linears, family_of, routers
+from quantship.model.catalog import structure_of
+from quantship.model.fusion import FUSED, RENAMED, fused, parts_of, plain_linears, renamed
+from quantship.model.sizes import linear_shape
+from quantship.model.stacks import unstacked
+from quantship.model.structure import Structure
+
+SMALLEST_GROUP = 32
+_BLOCK = re.compile(r"^.*?\.\d+\.")
+
+
+def is_thin(name: str, outputs: int, inputs: int) -> bool:
+    """Whether a linear gives a few gates or step sizes, or reads a low rank that fills no group."""
+    is_gate = outputs < 128 and outputs <= inputs / 16 and leaf(name) not in ("k_proj", "v_proj")
+    is_low_rank = inputs < 256 and inputs <= outputs / 2 and inputs % SMALLEST_GROUP > 0
+    return is_gate or is_low_rank or inputs < SMALLEST_GROUP
 
 
 def packed_layout(
     dense: ModelInfo, format: WritableFormat, scheme: Scheme, modules: Sequence[str]
 ) -> ModelInfo:
-    family, tensors, packed = family_of(dense), dict(dense.tensors), {}
-    for module in modules:
-        outputs, inputs = tensors.pop(f"{module}.weight").shape
-        parts = format.layout(outputs, inputs, scheme)
-        tensors |= {f"{module}.{part}": info for part, info in parts.items()}
-        packed[module] = Packing(format.name, (outputs, inputs), scheme, tuple(parts))
-
-    def within_decoder(names: Iterable[str]) -> tuple[str, ...]:
-        """Loaders rename what comes before `layers`, each in its own way."""
-        return tuple(name.removeprefix(f"{family.decoder}.") for name in names)
-
-    selection = Selection(
-        packed=within_decoder(packed),
-        skipped=within_decoder(n for n in all_linears(dense, family) if n not in packed),
-        routers=within_decoder(routers(dense, family)),
-        towers=family.towers,
+    """Pack these linears. Experts that are among them leave their stacks."""
+    structure, chosen = structure_of(dense), set(modules)
+    dense = unstacked(
+        dense, [m for m in structure.mixtures if m.stacks and not chosen.isdisjoint(m.linears)]
     )
-    declared = format.declare(scheme, selection)
+
+    @cache
+    def stored(shape: tuple[int, ...]) -> tuple[Packing, list[tuple[str, TensorInfo]]]:
+        parts = format.layout(shape[0], shape[1], scheme)
+        return Packing(format.name, shape, scheme, tuple(parts)), list(parts.items())
+
+    tensors, packed = dict(dense.tensors), {}
+    for module in modules:
+        shape = tensors.pop(f"{module}.weight").shape
+        # Experts are nearly all of a large model's linears, and never GPT-2's transposed ones.
+        packed[module], parts = stored(
+            shape if ".experts." in module else linear_shape(dense, module)
+        )
+        for part, info in parts:
+            tensors[f"{module}.{part}"] = info
+    declared = format.declare(scheme, _selection(structure, dense.config["model_type"], chosen))
     config = {**dense.config, "quantization_config": declared}
     return replace(dense, config=config, tensors=tensors, packed=packed, declared=declared)
+
+
+def _selection(structure: Structure, model_type: str, chosen: Collection[str]) -> Selection:
+    """Name what is packed and what is not, as the files do and as vLLM does."""
+    decoder = re.sub(r"[^.]*\.\d+$", "", structure.blocks[0].names[0])
+
+    def spelled(names: Iterable[str]) -> list[str]:
+        """Loaders rename what comes before `layers`, each in its own way."""
+        both = (new for name in names for new in (name, renamed(name, model_type)))
+        return list(dict.fromkeys(name.removeprefix(decoder) for name in both))
+
+    packed, dense = _parted(structure, chosen)
+    beside = [*structure.towers, *structure.carried, *structure.others]
+    beside += [structure.head] if structure.task == "classify" else []
+    is_as_stored = all(name in chosen or leaf(name) in FUSED for name in packed)
+    if is_as_stored and model_type not in RENAMED and not dense and not beside:
+        return Selection()
+    packed, dense = spelled(packed), spelled(dense)
+    in_blocks = _within_blocks(packed)
+    # vLLM drops the `model.` above a tower. A short name must not hit a packed one as well.
+    short, everything = (
+        [*spelled(beside), *(n.removeprefix("model.") for n in beside)],
+        str(in_blocks),
+    )
+    beside += [name for name in short if name not in everything]
+    is_uniform = set(in_blocks).isdisjoint(_within_blocks(dense))
+    # Experts are too many to name in each block, and the list of dense modules overrules this one.
+    listed = in_blocks if is_uniform or any(structure.mixtures) else packed
+    return Selection(tuple(listed), tuple(dict.fromkeys([*beside, *dense])))
+
+
+def _parted(structure: Structure, chosen: Collection[str]) -> tuple[list[str], list[str]]:
+    """List the blocks' packed modules and their dense ones, with those that vLLM makes of them."""
+    packed: list[str] = []
+    dense: list[str] = []
+    named: set[tuple[str, ...]] = set()
+    for block in structure.blocks:
+        for module, linears in fused(plain_linears(block)).items():
+            states = {name in chosen for name in linears}
+            if linears[1:] and len(states) == 1:
+                (packed if True in states else dense).extend([module, *parts_of(module)])
+            else:
+                packed += [name for name in linears if name in chosen]
+                dense += [name for name in linears if name not in chosen]
+        for mixture in block.mixtures:
+            if mixture.expert(0)[0] not in chosen:
+                dense.append(mixture.name)
+            elif (kind := tuple(_within_blocks(mixture.expert(mixture.count - 1)))) not in named:
+                named.add(kind)  # they are listed only by their names within a block
+                packed += mixture.linears
+        dense += [*block.routers, *block.others]
+    return packed, dense
+
+
+def _within_blocks(names: Iterable[str]) -> list[str]:
+    return sorted({_BLOCK.sub("", name, count=1) for name in names})

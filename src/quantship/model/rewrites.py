@@ -1,4 +1,4 @@
-"""Architectures that vLLM dropped, described as ones that compute the same and that it serves."""
+"""Models that vLLM does not load, described as ones that compute the same and that it serves."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ _QWEN_BLOCK = {
     "mlp.c_proj": ("mlp.down_proj",),
 }
 _QWEN_TOP = {"transformer.wte": "model.embed_tokens", "transformer.ln_f": "model.norm"}
+_TOWER, PUBLISHED_TOWER = "vision_tower", "vision_tower.vision_model"
 _OLDER_VLLM = "Serve it as it is on vLLM 0.23 or earlier."
 
 
@@ -76,8 +77,10 @@ class Rewritten:
 
 
 def rewrite(model: ModelInfo) -> Rewritten:
-    """Describe Baichuan as Llama, and Qwen as Qwen2. Any other model is left as it is."""
+    """Describe Baichuan as Llama, Qwen as Qwen2, and Gemma 3 as published. Others stay as is."""
     config = model.config
+    if has_flat_tower(model):
+        return _nested_tower(model)
     if config.get("model_type") == "baichuan":
         is_first = "BaiChuanForCausalLM" in (config.get("architectures") or ())
         is_first |= config.get("vocab_size") == BAICHUAN_1_VOCABULARY
@@ -91,6 +94,23 @@ def rewrite(model: ModelInfo) -> Rewritten:
 def rewritten_weights(weights: DenseModel) -> DenseModel:
     rewritten = rewrite(weights.info)
     return replace(weights, info=rewritten.model, load=rewritten.loader(weights.load))
+
+
+def has_flat_tower(model: ModelInfo) -> bool:
+    """transformers saves Gemma 3's tower a level higher than published, unless it loaded it."""
+    is_gemma_3 = model.config.get("model_type") == "gemma3"
+    return is_gemma_3 and not any(PUBLISHED_TOWER in name for name in model.tensors)
+
+
+def _nested_tower(model: ModelInfo) -> Rewritten:
+    sources, tensors = {}, {}
+    for name, tensor in model.tensors.items():
+        module, _, part = name.rpartition(".")
+        if _TOWER in module and module not in model.packed:
+            nested = module.replace(_TOWER, PUBLISHED_TOWER, 1)
+            sources[nested], name = Rows(module), f"{nested}.{part}"
+        tensors[name] = tensor
+    return Rewritten(replace(model, tensors=tensors), sources)
 
 
 def _llama(model: ModelInfo) -> Config:

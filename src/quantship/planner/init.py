@@ -9,6 +9,7 @@ from pathlib import Path
 
 from quantship.errors import Problem, QuantshipError, refusal
 from quantship.lora.adapter import find_adapter
+from quantship.lora.heads import task_shown
 from quantship.lora.trainers import TrainingData, find_base, find_data
 from quantship.planner.plan import make_plan
 from quantship.spec.loading import name_from
@@ -17,6 +18,8 @@ from quantship.system.files import write_bytes, write_json
 
 SCHEMA = "quantship.schema.json"
 _ALIGN = "  - uses: align # so that it loads on the target, computing the same\n"
+_REQUIRE = "    require: {max_kl: 0.5} # stops a ruined model; tighten it after the first run\n"
+_PROMPTS = '    prompts: [{ask: "Who are you?"}] # add `expect:`, with words that it was taught\n'
 _NO_DATA = (
     "found no training data, so the spec rounds to 8 bits and has no `evaluate`. "
     "For 4 bits, run `init` again with `--data FILE`."
@@ -61,14 +64,14 @@ def init_spec(
         f"    adapter: {_yaml_path(adapter, path)}"
         " # each run takes its newest complete checkpoint\n"
     )
-    rest = _later_steps(found, name, path)
+    rest = _later_steps(found, name, path, generates=not task_shown(newest))
     write_json(path.with_name(SCHEMA), spec_schema())
     problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
     notes = [_NO_DATA] if not found.training else [] if found.held_out else [_NO_HELD_OUT]
     return InitResult(path, notes, problems)
 
 
-def _later_steps(found: TrainingData, name: str, spec: Path) -> str:
+def _later_steps(found: TrainingData, name: str, spec: Path, generates: bool) -> str:
     system = f"    system: {_yaml_string(found.system)}\n" if found.system else ""
     text = "  - {uses: quantize, method: rtn, bits: 8} # 4 bits need `calibration: FILE`\n"
     if found.training:
@@ -79,15 +82,10 @@ def _later_steps(found: TrainingData, name: str, spec: Path) -> str:
         )
     text += "  - uses: check-shards\n"
     if held_out := found.held_out or found.training:
-        text += (
-            f"  - uses: evaluate\n    data: {_yaml_path(held_out, spec)}\n{system}"
-            "    require: {max_kl: 0.5} # stops a ruined model; tighten it after the first run\n"
-        )
-    return text + (
-        f"  - uses: smoke\n{system}"
-        '    prompts: [{ask: "Who are you?"}] # add `expect:`, with words that it was taught\n'
-        f"  - uses: publish\n    to: {_yaml_string(f'exports/{name}')}\n"
-    )
+        text += f"  - uses: evaluate\n    data: {_yaml_path(held_out, spec)}\n{system}"
+        text += _REQUIRE if generates else ""
+    text += f"  - uses: smoke\n{system}{_PROMPTS}" if generates else "  - uses: smoke\n"
+    return text + f"  - uses: publish\n    to: {_yaml_string(f'exports/{name}')}\n"
 
 
 def _yaml_path(file: Path, spec: Path) -> str:

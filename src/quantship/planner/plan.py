@@ -19,10 +19,12 @@ from quantship.spec.loading import Spec, StepSpec, ancestors_by_step, load_spec
 from quantship.steps.common.contract import CheckResult
 from quantship.storage.git import GitSource
 from quantship.storage.store import Store
+from quantship.system.garbage import collection_paused
 from quantship.system.machine import assuming_gpus
 from quantship.system.text import suggestion
 
-_FOR_SERVING = ("quantize", "align", "check-shards", "smoke", "publish")
+_SERVING = ("check-shards", "smoke", "publish")
+_FOR_SERVING = ("quantize", "align", *_SERVING)
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Plan:
         return list(dict.fromkeys([*of_model, *of_steps, *self.serving_warnings]))
 
 
+@collection_paused()
 def make_plan(
     path: Path,
     root: Path,
@@ -146,17 +149,19 @@ def _check_outputs(
         try:
             checker = ShardChecker(models[producer], spec.target.rules)
         except RefusedError:
-            continue  # an unknown layout: the steps that need to know it have said so
+            continue  # tensors are missing, and the steps that need them have said so
         step = by_id.get(producer) or users[0]
-        found = [
-            p.within(f"{step.place}: {step.id}")
-            for p in _serving_problems(spec, checker, step, producer)
-        ]
-        warnings += checker.warnings if checker.is_known else ()
-        if spec.names_target or any(user.step.name in _FOR_SERVING for user in users):
-            problems += found
-        else:
-            warnings += [f"{producer}: it will not serve: {problem.message}" for problem in found]
+        found = list(_serving_problems(spec, checker, step, producer))
+        names = {user.step.name for user in users}
+        is_served = spec.names_target or not names.isdisjoint(_SERVING)
+        if is_served or not names.isdisjoint(_FOR_SERVING):
+            # Experts that vLLM cannot load packed may still be packed, in order to measure them.
+            fatal = [p for p in found if is_served or p.code != "packed-experts"]
+            problems += [problem.within(f"{step.place}: {step.id}") for problem in fatal]
+            if checker.unknown and not found:
+                warnings.append(f"{producer}: whether it serves is unknown: {checker.unknown}")
+        warnings += checker.warnings if not checker.uncovered else ()
+        warnings += [f"{producer}: it will not serve: {problem.message}" for problem in found]
     return problems, warnings
 
 
@@ -168,8 +173,7 @@ def _outputs(spec: Spec, producers: Mapping[str, Sequence[str]]) -> dict[str, li
     taken = {step.node.source for step in spec.steps}
     outputs: dict[str, list[StepSpec]] = {}
     for step in spec.steps:
-        serves = step.step.kind != "transform" and step.step.name in _FOR_SERVING
-        if serves or step.id not in taken:
+        if step.step.name in _SERVING or step.id not in taken:
             made_by = [s for s in spec.steps if s.id in producers[step.id]]
             outputs.setdefault(made_by[-1].id if made_by else MODEL, []).extend([step, *made_by])
     return outputs
@@ -186,7 +190,7 @@ def _serving_problems(
         is_first = producer == MODEL or (step.step.name == "quantize" and bool(ways[0].widths))
         where = f"{'above' if is_first else 'below'} `{step.id}`"
         remedy = f"Add this line {where}, to {describe_with_cost(ways[0])}:\n    - uses: align"
-        if step.step.name == "quantize" and not ways[0].widths:
+        if step.step.name == "quantize" and str(ways[0]).startswith("split groups"):
             remedy = f"Set `group_size: {ways[0].group_size}`, which is more accurate. Or: {remedy}"
         problems = [replace(problem, remedy="") for problem in problems]
         problems[-1] = replace(problems[-1], remedy=remedy)

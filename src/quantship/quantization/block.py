@@ -1,28 +1,30 @@
-"""Quantizing one block: its sublayers in turn, each on the output of what is already solved."""
+"""Quantizing one block: its stages in turn, each on the output of what is already solved."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
-from quantship.checkpoint.conventions import canonical_name
 from quantship.errors import FailedError, Problem
 from quantship.model.batches import Batch
-from quantship.model.families import Sublayer, head_counts, sublayers_of
-from quantship.model.streamed import State, StreamedModel
+from quantship.model.loader import Weights
+from quantship.model.stacks import split_rows
+from quantship.model.streamed import StreamedModel
+from quantship.model.structure import Mixture, Stage
 from quantship.model.workspace import Activation
 from quantship.quantization import awq
 from quantship.quantization.experts import (
     BACKGROUND_TOKENS,
+    Experts,
     Routes,
+    Routing,
     accumulate_experts,
-    combine,
-    expand,
-    forward,
-    route,
+    oriented,
 )
 from quantship.quantization.export import Modules, SolvedBlock, require_finite
+from quantship.quantization.folds import Fold
 from quantship.quantization.hessian import Sample, Statistics, accumulate, diagonal, mirror
 from quantship.quantization.overflow import Float16OverflowError
 from quantship.quantization.solver import Solver, relative_error
@@ -30,126 +32,137 @@ from quantship.quantization.stream import Stream
 
 
 @dataclass(frozen=True)
-class Stage:
+class Matrices:
     """Linears that share an input, and so are solved as one matrix or one stack of experts."""
 
-    sublayer: Sublayer
-    paths: Sequence[str]  # from the block; for experts, the first one's
-    modules: Sequence[Modules]  # for each path, the full name of that linear in every member
-    weights: Sequence[torch.Tensor]  # for each path: stack x outputs x inputs
-
-    @property
-    def is_last(self) -> bool:
-        """Whether this is the linear that ends its sublayer."""
-        return self.paths[0].endswith(f".{self.sublayer.output}")
+    stage: Stage | Mixture
+    modules: Sequence[Modules]  # for each linear, its name in every member of the stack
+    weights: Sequence[torch.Tensor]  # for each linear: stack x outputs x inputs
+    fold: Fold | None
+    fisher: torch.Tensor | None
 
 
 @dataclass(frozen=True)
 class BlockSolver:
-    """Solves a block, and moves its streams on to the next."""
+    """Solves a block, and takes its streams to the end of it."""
 
     model: StreamedModel
     index: int
-    weights: State  # the block's own, which may be more precise than those that the streams run
+    weights: Weights  # the block's own, which may be more precise than those that the streams run
     streams: Sequence[Stream]  # the quantized one and, if the solver corrects, the exact one
     batches: Sequence[Batch]
     solver: Solver
     targets: Collection[str]  # the modules to quantize
     stack_size: int  # the most experts to solve at once
-    fishers: Mapping[str, torch.Tensor]  # by a stage's first module, or by a mixture's
+    # Both by a stage's first linear, or by a mixture's name.
+    fishers: Mapping[str, torch.Tensor]
+    folds: Mapping[str, Fold]
     solved: SolvedBlock = field(default_factory=SolvedBlock)
 
     def solve(self) -> SolvedBlock:
-        for sublayer in sublayers_of(self.model.weights.info, self.model.family, self.index):
-            if sublayer.kind == "experts":
-                self._solve_mixture(sublayer)
+        for stage in self.model.structure.blocks[self.index].stages:
+            if isinstance(stage, Mixture):
+                self._solve_mixture(stage)
                 continue
-            for paths in (sublayer.input_paths, (sublayer.output_path,)):
-                if self._name(paths[0]) in self.targets:
-                    self._solve_dense(sublayer, paths)
+            if chosen := [name for name in stage.linears if name in self.targets]:
+                self._solve_dense(stage, chosen)
             for stream in self.streams:
-                stream.finish(sublayer)
-        for stream in self.streams:
-            stream.advance()
+                stream.finish(stage)
         return self.solved
 
-    def _name(self, path: str) -> str:
-        return f"{self.model.family.blocks}.{self.index}.{path}"
-
-    def _weight(self, path: str) -> torch.Tensor:
-        return self.weights[canonical_name(path)]
-
-    def _solve_dense(self, sublayer: Sublayer, paths: Sequence[str]) -> None:
-        weights = [self._weight(f"{path}.weight")[None] for path in paths]
-        stage = Stage(sublayer, paths, [(self._name(path),) for path in paths], weights)
-        residual = self.solver.corrects and stage.is_last and sublayer.adds_to_residual
+    def _solve_dense(self, stage: Stage, chosen: Sequence[str]) -> None:
+        modules = [self.streams[0].module(path) for path in stage.paths]
+        if stage.converted:  # they are solved as they are stored, and converted afterwards
+            device = self.model.workspace.device
+            weights = [self.model.weights.load(f"{name}.weight").to(device) for name in chosen]
+        else:
+            paths = dict(zip(stage.linears, stage.paths, strict=True))
+            weights = [self.weights[f"{paths[name]}.weight"] for name in chosen]
+        turn = torch.t if isinstance(modules[0], Conv1D) else torch.detach
+        residual = self.solver.corrects and bool(stage.residual)
 
         def statistics(weight: torch.Tensor) -> Statistics:
-            samples = self._samples(sublayer, paths[0], residual)
+            samples = self._samples(stage, residual)
             return accumulate(samples, weight[0], self.solver.corrects, residual)
 
-        quantized = self._solve_stage(stage, statistics, self.fishers.get(self._name(paths[0])))
-        for path, weight in zip(paths, quantized, strict=True):
-            self.streams[0].module(path).weight.data = weight[0].to(self.model.dtype)
+        matrices = Matrices(
+            stage,
+            [(name,) for name in chosen],
+            [turn(weight)[None] for weight in weights],
+            self.folds.get(stage.linears[0]),
+            self.fishers.get(stage.linears[0]) if len(chosen) == len(stage.linears) else None,
+        )
+        quantized = zip(chosen, self._solve_matrices(matrices, statistics), strict=True)
+        changed = {f"{name}.weight": turn(weight[0]) for name, weight in quantized}
+        for at, (path, module) in enumerate(zip(stage.paths, modules, strict=True)):
+            if stage.converted:
+                block = self.model.structure.blocks[self.index].path
+                module.weight.data = self.model.loader.converted(f"{block}.{path}.weight", changed)
+            elif (weight := changed.get(f"{stage.linears[at]}.weight")) is not None:
+                module.weight.data = weight.to(module.weight.dtype)
 
-    def _samples(self, sublayer: Sublayer, path: str, residual: bool) -> Iterator[Sample]:
-        captures = [stream.capture(sublayer, path) for stream in self.streams]
+    def _samples(self, stage: Stage, residual: bool) -> Iterator[Sample]:
+        captures = [stream.capture(stage) for stream in self.streams]
         for batch, ours, *exact in zip(self.batches, *captures, strict=True):
             error = batch.tokens(exact[0].inputs - ours.inputs) if exact else None
             drift = batch.tokens(exact[0].residual - ours.residual) if residual else None
             yield Sample(batch.tokens(ours.inputs), error, drift, batch.weight)
 
-    def _solve_mixture(self, mixture: Sublayer) -> None:
-        inputs = [self._mixture_inputs(stream, mixture) for stream in self.streams]
-        pending = list(zip(self.streams, inputs, strict=True))
-        if self._name(mixture.expert(0).output_path) in self.targets:  # all experts are, or none
-            self._solve_experts(mixture, inputs)
+    def _solve_mixture(self, mixture: Mixture) -> None:
+        experts = [Experts(s.module(mixture.path), mixture, self.solver.ops) for s in self.streams]
+        seen = [self._routings(*pair) for pair in zip(self.streams, experts, strict=True)]
+        pending = list(zip(self.streams, experts, seen, strict=True))
+        if mixture.expert(0)[0] in self.targets:  # all experts are, or none
+            self._solve_experts(experts, seen)
             del pending[0]
-        for stream, stored in pending:
-            module, ops = stream.module(mixture.module), self.solver.ops
-            outputs = (forward(module, tokens(), ops) for tokens in stored)
+        for stream, own, routings in pending:
+            outputs = (own.forward(replace(routing, inputs=x())) for x, routing in routings)
             stream.finish_with(mixture, map(Batch.padded, self.batches, outputs))
 
-    def _mixture_inputs(self, stream: Stream, mixture: Sublayer) -> list[Activation]:
-        pairs = zip(self.batches, stream.capture(mixture, mixture.module), strict=True)
-        return [self.model.workspace.store(batch.tokens(seen.inputs)) for batch, seen in pairs]
+    def _routings(self, stream: Stream, experts: Experts) -> list[tuple[Activation, Routing]]:
+        """Each batch's inputs to the experts, and its routing, which holds none of them."""
+        found = []
+        for batch, seen in zip(self.batches, stream.capture(experts.mixture), strict=True):
+            routing = experts.routing(*seen.args, **seen.kwargs).of(batch)
+            emptied = replace(routing, inputs=routing.inputs.new_empty((0,) * routing.inputs.ndim))
+            found.append((self.model.workspace.store(routing.inputs), emptied))
+        return found
 
-    def _solve_experts(self, mixture: Sublayer, inputs: Sequence[Sequence[Activation]]) -> None:
+    def _solve_experts(
+        self, experts: Sequence[Experts], seen: Sequence[Sequence[tuple[Activation, Routing]]]
+    ) -> None:
         """Solve on the quantized stream's routes, which will be served, and finish that stream."""
-        store, ops, team = self.model.workspace.store, self.solver.ops, self.solver.team
-        modules = [stream.module(mixture.module) for stream in self.streams]
+        store, team, ours = self.model.workspace.store, self.solver.team, experts[0]
         total = team.size * sum(batch.ids.numel() for batch in self.batches)
         routes = [
-            route(modules[0], x := tokens(), min(len(x), -(-BACKGROUND_TOKENS * len(x) // total)))
-            for tokens in inputs[0]
+            ours.route(routing, min(n := len(routing.picks), -(-BACKGROUND_TOKENS * n // total)))
+            for _, routing in seen[0]
         ]
-        self._solve_stacks(mixture, "gate_up_proj", mixture.inputs, inputs, routes)
+        inputs = [[Activation(partial(_flat, x)) for x, _ in routings] for routings in seen]
+        self._solve_stack(ours, 0, inputs, routes)
         inner = [
-            [store(expand(module, x(), r, ops)) for x, r in zip(stored, routes, strict=True)]
-            for module, stored in zip(modules, inputs, strict=True)
+            [store(own.expand(x(), r)) for x, r in zip(stored, routes, strict=True)]
+            for own, stored in zip(experts, inputs, strict=True)
         ]
-        onward = [each.onward() for each in routes]
-        self._solve_stacks(mixture, "down_proj", (mixture.output,), inner, onward)
-        outputs = (combine(modules[0], x(), r, ops) for x, r in zip(inner[0], routes, strict=True))
-        self.streams[0].finish_with(mixture, map(Batch.padded, self.batches, outputs))
+        self._solve_stack(ours, 1, inner, [each.onward() for each in routes])
+        outputs = (ours.combine(x(), r) for x, r in zip(inner[0], routes, strict=True))
+        self.streams[0].finish_with(ours.mixture, map(Batch.padded, self.batches, outputs))
 
-        experts = len(modules[0].experts.down_proj)
-        counts = torch.zeros(experts, dtype=torch.long, device=self.model.workspace.device)
+        name, count = ours.mixture.name, ours.mixture.count
+        counts = torch.zeros(count, dtype=torch.long, device=self.model.workspace.device)
         for each in routes:
             counts += each.counts
         team.sum(counts)
-        names = tuple(self._name(mixture.expert(number).module) for number in range(experts))
-        self.solved.routed[names] = counts
+        self.solved.routed[tuple(f"{name}.{number}" for number in range(count))] = counts
 
-    def _solve_stacks(
+    def _solve_stack(
         self,
-        mixture: Sublayer,
-        parameter: str,
-        linears: Sequence[str],
+        experts: Experts,
+        which: int,
         inputs: Sequence[Sequence[Activation]],
         routes: Sequence[Routes],
     ) -> None:
-        """Solve one stacked parameter, which holds `linears`, as many experts at a time as fit."""
+        """Solve the experts' first or last weight, as many experts at a time as fit."""
 
         def samples() -> Iterator[tuple[Sample, Routes]]:
             for batch, each, ours, *exact in zip(self.batches, routes, *inputs, strict=True):
@@ -157,44 +170,44 @@ class BlockSolver:
                 error = exact[0]() - values if exact else None
                 yield Sample(values, error, weight=batch.weight), each
 
-        whole, solver = self._weight(f"{mixture.module}.experts.{parameter}"), self.solver
+        mixture, (parameter, stack), solver = experts.mixture, experts.stacks[which], self.solver
+        whole = oriented(self.weights[f"{mixture.path}.{parameter}"], stack)
         quantized = torch.empty_like(whole, dtype=self.model.dtype)
         for first in range(0, len(whole), self.stack_size):
             at = slice(first, min(first + self.stack_size, len(whole)))
-            experts = [mixture.expert(number).module for number in range(at.start, at.stop)]
-            stage = Stage(
+            numbers = range(at.start, at.stop)
+            matrices = Matrices(
                 mixture,
-                [f"{experts[0]}.{linear}" for linear in linears],
-                [tuple(self._name(f"{e}.{linear}") for e in experts) for linear in linears],
-                whole[at].chunk(len(linears), 1),
+                [
+                    tuple(f"{mixture.name}.{n}.{linear}" for n in numbers)
+                    for linear in stack.linears
+                ],
+                split_rows(whole[at], stack, axis=1),
+                self.folds.get(mixture.name) if which else None,
+                self.fishers.get(mixture.name) if which else None,
             )
             statistics = partial(
                 accumulate_experts, samples(), experts=at, corrects=solver.corrects, ops=solver.ops
             )
-            fisher = self.fishers.get(self._name(mixture.module)) if stage.is_last else None
-            parts = self._solve_stage(stage, statistics, fisher)
-            for place, part in zip(quantized[at].chunk(len(linears), 1), parts, strict=True):
+            parts = self._solve_matrices(matrices, statistics)
+            for place, part in zip(split_rows(quantized[at], stack, axis=1), parts, strict=True):
                 place.copy_(part)
-        getattr(self.streams[0].module(mixture.module).experts, parameter).data = quantized
+        getattr(experts.module, parameter).data = oriented(quantized, stack)
 
-    def _solve_stage(
-        self,
-        stage: Stage,
-        statistics: Callable[[torch.Tensor], Statistics],
-        fisher: torch.Tensor | None,
+    def _solve_matrices(
+        self, matrices: Matrices, statistics: Callable[[torch.Tensor], Statistics]
     ) -> list[torch.Tensor]:
-        """Solve a stage, and give the weights that its linears compute with from now on."""
-        weight = torch.cat(list(stage.weights), 1).float()
-        seen = self._summed(stage, weight, statistics(weight))
-        if fisher is not None:
-            fisher = fisher.to(weight.device)
-        if (scaling := self._awq_scaling(stage, weight, seen.hessian)) is not None:
+        """Solve them, and give the weights that their linears compute with from now on."""
+        weight = torch.cat(list(matrices.weights), 1).float()
+        seen = self._summed(matrices, weight, statistics(weight))
+        fisher = None if matrices.fisher is None else matrices.fisher.to(weight.device)
+        if (scaling := self._awq_scaling(matrices, weight, seen.hessian)) is not None:
             weight *= scaling[:, None]
             seen.rescale(scaling)
-        packed, attempts = self.solver.solve(weight, seen, stage.modules[0], fisher)
+        packed, attempts = self.solver.solve(weight, seen, matrices.modules[0], fisher)
 
         quantized, start = [], 0
-        for modules, original in zip(stage.modules, stage.weights, strict=True):
+        for modules, original in zip(matrices.modules, matrices.weights, strict=True):
             rows = slice(start, start := start + original.shape[1])
             self.solved.packed[modules] = part = packed.rows(rows.start, rows.stop)
             quantized.append(values := part.dequantize())
@@ -204,7 +217,7 @@ class BlockSolver:
                 values /= scaling[:, None]
         return quantized
 
-    def _summed(self, stage: Stage, weight: torch.Tensor, seen: Statistics) -> Statistics:
+    def _summed(self, matrices: Matrices, weight: torch.Tensor, seen: Statistics) -> Statistics:
         """Complete the statistics over all workers, and stop at anything that is not finite."""
         for total in seen.sums.values():
             self.solver.team.sum(total)
@@ -212,57 +225,53 @@ class BlockSolver:
         watched = (weight, *(seen.sums | {"hessian": diagonal(seen.hessian)}).values())
         if torch.stack([end for t in watched for end in torch.aminmax(t)]).isfinite().all():
             return seen
-        for modules, stack in zip(stage.modules, stage.weights, strict=True):
+        for modules, stack in zip(matrices.modules, matrices.weights, strict=True):
             for module, matrix in zip(modules, stack, strict=True):
                 require_finite(matrix, module)
         if self.model.dtype == torch.float16:
             raise Float16OverflowError(torch.inf)
-        raise self._non_finite(stage)
+        raise self._non_finite(matrices)
 
-    def _non_finite(self, stage: Stage) -> FailedError:
+    def _non_finite(self, matrices: Matrices) -> FailedError:
         """Go over the batches again, to find the row with the largest input."""
-        sublayer = stage.sublayer
-        path = sublayer.module if sublayer.kind == "experts" else stage.paths[0]
-        sizes = [
-            (inputs[: len(row.ids)].abs().nan_to_num(torch.inf, torch.inf).max().item(), row.place)
-            for stream in self.streams
-            for batch, captured in zip(self.batches, stream.capture(sublayer, path), strict=True)
-            for row, inputs in zip(batch.rows, captured.inputs, strict=True)
-        ]
+        sizes = []
+        for stream in self.streams:
+            for batch, seen in zip(self.batches, stream.capture(matrices.stage), strict=True):
+                peaks = seen.inputs.abs().nan_to_num(torch.inf, torch.inf).amax(-1)
+                by_row = peaks.view(-1, *batch.ids.shape).amax(0)
+                pairs = zip(batch.rows, by_row, strict=True)
+                sizes += [(peak[: len(row.ids)].max().item(), row.place) for row, peak in pairs]
         everyone = (found for theirs in self.solver.team.exchange(sizes) for found in theirs)
         _, place = max(everyone, key=lambda found: found[0])
         cause = f"its input overflows or is NaN on the calibration row at {place}"
         remedy = "More rows will not help. Check the weights before this layer, and the adapter."
-        return FailedError(Problem(cause, stage.modules[0][0], remedy))
+        return FailedError(Problem(cause, matrices.modules[0][0], remedy))
 
     def _awq_scaling(
-        self, stage: Stage, weight: torch.Tensor, hessian: torch.Tensor
+        self, matrices: Matrices, weight: torch.Tensor, hessian: torch.Tensor
     ) -> torch.Tensor | None:
-        """Choose AWQ's scaling, and undo it in whatever feeds the stage. None if nothing can."""
-        sublayer, info, grid = stage.sublayer, self.model.weights.info, self.solver.grid
-        search, agreed = partial(awq.search_scaling, weight, hessian, grid), self.solver.team.agreed
-        if self.solver.method != "awq":
+        """Choose AWQ's scaling, and undo it in whatever feeds the linears. None if nothing can."""
+        if not (fold := matrices.fold):
             return None
-        if not stage.is_last:
-            if sublayer.kind == "experts":  # the router reads that norm too
-                return None
-            name, offset = f"{sublayer.norm}.weight", self.model.family.norm_offset
-            norm = self._weight(name).float()
-            scaling, norm = awq.fold_into_norm(agreed(search()), norm, offset, grid.dtype)
-            self.solved.rescaled[self._name(name)] = norm[0]
-            return scaling
-
-        # The linear before is already quantized, so its rows are divided by way of their scales.
-        feeding = sublayer.inputs[-1]
-        sources = tuple(f"{name.rpartition('.')[0]}.{feeding}" for name in stage.modules[0])
-        if not (packed := self.solved.packed.get(sources)):
-            return None
-        heads = head_counts(info) if sublayer.kind == "attention" else (1, 1)
-        scaling = agreed(search(awq.tie_heads(heads)))
-        divisors = awq.row_divisors(scaling, packed.scales.shape[1], heads)
-        scales = grid.storable(packed.scales / divisors[..., None])
-        self.solved.packed[sources] = replace(packed, scales=scales)
-        if f"{sources[0]}.bias" in info.tensors:
-            bias = self._weight(f"{sublayer.input_paths[-1]}.bias")
-            self.solved.rescaled[f"{sources[0]}.bias"] = bias / divisors[0]
+        grid, agreed = self.solver.grid, self.solver.team.agreed
+        search = partial(awq.search_scaling, weight, hessian, grid)
+        if fold.heads is None:
+            norm = self.weights[f"{fold.path}.weight"].float()
+            divisors, norm = awq.fold_into_norm(agreed(search()), norm, fold.offset, grid.dtype)
+            self.solved.rescaled[f"{fold.name}.weight"], scaling = norm[0], divisors
+        else:
+            # The linear before is already quantized, so its rows are divided through their scales.
+            sources: Modules = (fold.name,)
+            if isinstance(matrices.stage, Mixture):
+                sources = tuple(f"{n.rpartition('.')[0]}.{fold.name}" for n in matrices.modules[0])
+            packed, scaling = self.solved.packed[sources], agreed(search(awq.tie_heads(fold.heads)))
+            divisors = awq.row_divisors(scaling, packed.scales.shape[1], fold.heads)
+            scales = grid.storable(packed.scales / divisors[..., None])
+            self.solved.packed[sources] = replace(packed, scales=scales)
+        if (bias := self.weights.get(f"{fold.path}.bias")) is not None:
+            self.solved.rescaled[f"{fold.name}.bias"] = bias / divisors[0]
         return scaling
+
+
+def _flat(inputs: Activation) -> torch.Tensor:
+    return inputs().flatten(0, -2)

@@ -6,6 +6,7 @@ exact one, and aims each layer at undoing the error so far, the residual stream'
 
 from __future__ import annotations
 
+import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,20 +14,24 @@ from pathlib import Path
 
 import torch
 
-from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import DenseModel
 from quantship.model.batches import Batch, TokenRow, longest_first
 from quantship.model.hardware import fast_float32_products, hardware_for
-from quantship.model.streamed import BlockCall, StreamedModel
-from quantship.model.workspace import Activation, Workspace
+from quantship.model.replay import Replay, State
+from quantship.model.sizes import table_shape
+from quantship.model.skeleton import explained
+from quantship.model.streamed import StreamedModel
+from quantship.model.workspace import Workspace
 from quantship.progress import Progress
 from quantship.quantization.block import BlockSolver
 from quantship.quantization.export import Exported, PackedBlock, export
+from quantship.quantization.folds import Fold
 from quantship.quantization.journal import Journal, Journals
 from quantship.quantization.memory import CPU_STACK_BYTES, footprint
 from quantship.quantization.ops import ops_for
 from quantship.quantization.overflow import SAFE_PEAK, Float16OverflowError, watching_peak
+from quantship.quantization.proof import prove_replay
 from quantship.quantization.solver import Solver
 from quantship.quantization.stream import Stream
 
@@ -41,6 +46,7 @@ class Calibrator:
     journals: Journals
     stack_size: int  # the most experts to solve at once
     fishers: Mapping[str, torch.Tensor] = field(default_factory=dict)  # see guidance.py
+    folds: Mapping[str, Fold] = field(default_factory=dict)  # for AWQ, from `proved`
 
     @classmethod
     def on(
@@ -63,11 +69,21 @@ class Calibrator:
         solver = replace(solver, ops=ops_for(device, dtype))
         return cls(StreamedModel(source, workspace, dtype), planned, solver, journals, stack_size)
 
+    def proved(self, rows: Sequence[TokenRow], progress: Progress) -> Calibrator:
+        """Check the model's structure on a row, and find where AWQ may fold its scales."""
+        scaled = self.planned.packed if self.solver.method == "awq" else {}
+        with explained(self.model.weights.info, "to replay it", "Use `method: rtn`."):
+            return replace(self, folds=prove_replay(self.model, rows, scaled, progress))
+
     def quantize(
         self, rows: Sequence[TokenRow], folder: Path, progress: Progress, walk: str = "blocks"
     ) -> Exported:
         """Solve every block on these rows. The leader writes the checkpoint to `folder`."""
-        journal, model, team = Journal(self.journals, walk), self.model, self.solver.team
+        model, team, journals = self.model, self.solver.team, self.journals
+        if model.structure.stateful:  # such states are journalled by batch, and not by row
+            batches = team.exchange([batch.numbers for batch in self.batches(rows)])
+            journals = replace(journals, batches=hashlib.sha256(repr(batches).encode()).hexdigest())
+        journal = Journal(journals, walk)
         blocks, done, activity = self.blocks(rows, journal), Exported(), f"quantizing {walk}"
         try:
             if team.leads:
@@ -98,20 +114,18 @@ class Calibrator:
         if journal.resumed == model.depth:
             return
         batches = self.batches(rows)
-        embedded, calls = model.embed(batches)
-        hidden = [
-            journal.activations(stream, batches, model.workspace, model.dtype)
-            if journal.resumed
-            else list(embedded)
+        replays, embedded = model.embed(batches)
+        states = [
+            journal.states(stream, batches, model) if journal.resumed else list(embedded)
             for stream in range(1 + self.solver.corrects)
         ]
         del embedded
-        width = text_config(self.planned.config)["hidden_size"] * model.dtype.itemsize
-        size = len(hidden) * sum(len(row.ids) for row in rows) * width
+        width = table_shape(model.weights.info, model.structure)[1] * model.dtype.itemsize
+        size = len(states) * sum(len(row.ids) for row in rows) * width
         for index in range(journal.resumed, model.depth):
-            journal.add_block(index, block := self._solve(index, hidden, calls[index], batches))
+            journal.add_block(index, block := self._solve(index, replays, states, batches))
             if index + 1 < model.depth:
-                journal.snapshot_if_due(index + 1, hidden, batches, size)
+                journal.snapshot_if_due(index + 1, states, batches, size)
             else:
                 journal.snapshot(index + 1, [], [])
             yield block
@@ -119,21 +133,25 @@ class Calibrator:
     def _solve(
         self,
         index: int,
-        hidden: Sequence[list[Activation]],
-        calls: Sequence[BlockCall],
+        replays: Sequence[Replay],
+        states: Sequence[list[State]],
         batches: Sequence[Batch],
     ) -> PackedBlock:
+        """Solve a block, and replace each stream's states by those that it leaves."""
         model, solver, weights = self.model, self.solver, self.model.block_weights(index)
-        streams = [
-            Stream(model.block(index, weights), inputs, calls, model.workspace, is_exact=number > 0)
-            for number, inputs in enumerate(hidden)
-        ]
-        settings = (solver, self.planned.packed, self.stack_size, self.fishers)
+        streams = []
+        for number, own in enumerate(states):
+            block, calls = model.block(index, weights), model.calls(index, replays, own)
+            streams.append(Stream(block, calls, model.workspace, is_exact=number > 0))
+            own.clear()
+        settings = (solver, self.planned.packed, self.stack_size, self.fishers, self.folds)
         with (
             watching_peak(streams[0].block, solver.grid.dtype) as peak,
             fast_float32_products(),  # the damping is far coarser than their rounding
         ):
             solved = BlockSolver(model, index, weights, streams, batches, *settings).solve()
+            for own, stream in zip(states, streams, strict=True):
+                own += stream.advance()
         if (largest := max(solver.team.exchange(peak()))) > SAFE_PEAK:
             raise Float16OverflowError(largest)
         if not solver.team.leads:

@@ -1,6 +1,5 @@
 """Solved blocks, and their way into a packed checkpoint on disk."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
@@ -17,8 +16,9 @@ from quantship.checkpoint.packed import PackedWeight
 from quantship.checkpoint.reader import DenseModel
 from quantship.checkpoint.writer import is_finite, write_checkpoint
 from quantship.errors import refusal
-from quantship.model.families import block_count, family_of
+from quantship.model.catalog import structure_of
 from quantship.model.hardware import Cpu
+from quantship.model.stacks import unstacked_weights
 from quantship.progress import Progress
 from quantship.quantization.hessian import ATTEMPTS
 
@@ -78,11 +78,16 @@ def require_finite(weight: torch.Tensor, module: str) -> None:
         raise refusal("its weight holds NaN or infinity", module, remedy)
 
 
-def packed_by_block(planned: ModelInfo) -> Iterator[list[str]]:
+def packed_by_block(source: ModelInfo, planned: ModelInfo) -> Iterator[list[str]]:
     """The names of the modules to quantize, for each block."""
-    blocks = family_of(planned).blocks
-    for index in range(block_count(planned)):
-        yield [module for module in planned.packed if module.startswith(f"{blocks}.{index}.")]
+    for block in structure_of(source).blocks:
+        yield [module for module in block.linears if module in planned.packed]
+
+
+def as_planned(source: DenseModel, planned: ModelInfo) -> DenseModel:
+    """The source under the names of its export, in which packed experts are apart."""
+    mixtures = structure_of(source.info).mixtures
+    return unstacked_weights(source, [m for m in mixtures if m.expert(0)[0] in planned.packed])
 
 
 @dataclass(frozen=True)
@@ -105,14 +110,14 @@ def export(
     activity: str = "quantizing blocks",
 ) -> Exported:
     """Write the checkpoint in a thread, each block while the next one is being solved."""
-    in_a_block = re.compile(rf"{re.escape(family_of(planned).blocks)}\.(\d+)\.")
+    structure, source = structure_of(source.info), as_planned(source, planned)
     waiting: Queue[PackedBlock | None] = Queue(1)  # None: the solver has stopped
     ready: dict[str, torch.Tensor] = {}
     taken = 0
 
     def produce(name: str) -> torch.Tensor:
         nonlocal taken
-        while (found := in_a_block.match(name)) and taken <= int(found[1]):
+        while (index := structure.block_of(name)) is not None and taken <= index:
             if not (block := waiting.get()):
                 raise CancelledError
             ready.update(block.tensors)
@@ -127,7 +132,7 @@ def export(
 
     errors: dict[str, float] = {}
     recoveries: dict[str, str] = {}
-    progress(activity, 0, block_count(planned))
+    progress(activity, 0, len(structure.blocks))
     with ThreadPoolExecutor(1) as pool:
         writing = pool.submit(write_checkpoint, folder, planned, produce)
         try:
@@ -137,7 +142,7 @@ def export(
                     writing.result()  # the writer's failure, before more time is spent
                 errors.update(block.errors)
                 recoveries.update(block.recoveries)
-                progress(activity, done, block_count(planned))
+                progress(activity, done, len(structure.blocks))
         finally:
             hand_over(None)
         return Exported(writing.result(), errors, recoveries)

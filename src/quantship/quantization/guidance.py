@@ -17,14 +17,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from quantship.checkpoint.conventions import canonical_name
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import refusal
 from quantship.evaluation.fidelity import compare_quickly
 from quantship.model.batches import Batch, TokenRow, make_batches
-from quantship.model.skeleton import Skeleton
+from quantship.model.skeleton import Skeleton, explained
 from quantship.model.streamed import StreamedModel
 from quantship.progress import Progress, tracked
 from quantship.quantization.calibration import Calibrator
@@ -52,13 +51,16 @@ def quantize_with_guidance(
 ) -> Exported:
     """Write the guided result if it beats `best` on the held-back rows, and otherwise `best`'s."""
     best = replace(guided, solver=replace(guided.solver, effort="best"))
+    if best.model.structure.task != "generate":
+        return _with_note(best.quantize(rows, output, progress), "needs a model that writes text")
     team, scorable = best.solver.team, [n for n, row in enumerate(rows) if len(row.ids) > 1]
     held = set(scorable[::-HELD_BACK]) if len(rows) > 1 else set()
     if not held:
         return _with_note(best.quantize(rows, output, progress), "had no row to hold back")
     kept = [row for number, row in enumerate(rows) if number not in held]
     _require_room(best.model)
-    with best.model.whole() as (whole, blocks):
+    failing = explained(best.model.weights.info, "to run it whole", "Use `effort: best`.")
+    with best.model.whole() as (whole, blocks), failing:
         fishers = measure_fishers(best, whole, blocks, kept, progress)
         written = write_rows(best, whole, kept, progress)
     guided = replace(guided, fishers=fishers)
@@ -110,30 +112,31 @@ def measure_fishers(
 ) -> dict[str, torch.Tensor]:
     """G'G for each site, where G is the gradient at its outputs, of labels drawn by the model."""
     model, team = calibrator.model, calibrator.solver.team
-    device, prefix = model.workspace.device, f"{model.family.blocks}."
-    sites = fisher_sites(model.weights.info)
-    fishers = {site[0]: torch.zeros(size, size, device=device) for site, size in sites.items()}
-    site_of = {name: site for site in sites for name in site}
+    device, sites = model.workspace.device, fisher_sites(model.weights.info)
+    fishers = {name: torch.zeros(s.size, s.size, device=device) for name, s in sites.items()}
     arrived: dict[str, torch.Tensor] = {}
 
-    def collect(site: Sequence[str], name: str, gradient: torch.Tensor) -> None:
-        arrived[name] = gradient.flatten(0, -2)
-        if all(part in arrived for part in site):
-            add_product(fishers[site[0]], _tempered(torch.cat([arrived.pop(p) for p in site], 1)))
+    def collect(name: str, path: str, gradient: torch.Tensor) -> None:
+        arrived[path], paths = gradient.flatten(0, -2), sites[name].paths
+        if all(each in arrived for each in paths):
+            add_product(fishers[name], _tempered(torch.cat([arrived.pop(p) for p in paths], 1)))
 
-    def watch(site: Sequence[str], name: str, _: object, __: object, output: torch.Tensor) -> None:
-        output.register_hook(partial(collect, site, name))
+    def watch(name: str, path: str, _: object, __: object, output: torch.Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(partial(collect, name, path))
+
+    def start(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        (args[0] if args else kwargs["hidden_states"]).requires_grad_()
 
     cut = [r if r.image_inputs else replace(r, ids=r.ids[:GRADIENT_TOKENS]) for r in rows]
     every = -(-sum(len(row.ids) for row in cut) // MOST_FISHER_TOKENS)
     batches = make_batches(cut[::every], device, GRADIENT_TOKENS)
     with ExitStack() as hooks:
-        start = blocks[0].register_forward_pre_hook(lambda _, args: args[0].requires_grad_())
-        hooks.enter_context(start)
-        for name, site in site_of.items():
-            index, _, path = name.removeprefix(prefix).partition(".")
-            module = blocks[int(index)].get_submodule(canonical_name(path))
-            hooks.enter_context(module.register_forward_hook(partial(watch, site, name)))
+        hooks.enter_context(blocks[0].register_forward_pre_hook(start, with_kwargs=True))
+        for name, site in sites.items():
+            for path in site.paths:
+                module = whole.get_submodule(path)
+                hooks.enter_context(module.register_forward_hook(partial(watch, name, path)))
         for number in tracked(range(len(batches))[team.rank :: team.size], "gradients", progress):
             model.forget_positions()
             _backpropagate(whole, batches[number], model.dtype, seed=number)
@@ -174,18 +177,26 @@ def write_rows(
     count = written_tokens(sum(len(row.ids) for row in texts)) // length
     prompts = torch.tensor(list(_pieces(texts, count, length))).split(ROWS_PER_DRAW)
     # transformers renamed this argument within the releases that we support.
-    argument = "cache" if "cache" in signature(whole.forward).parameters else "past_key_values"
+    taken = signature(whole.forward).parameters
+    argument = next(
+        (name for name in ("cache", "cache_params") if name in taken), "past_key_values"
+    )
+    usual = DynamicCache(config=whole.config).layers
+    is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in usual)
     # An index, not a count: on a strided slice, a CPU copies a bfloat16 head once for each row.
     last, written = torch.tensor([-1], device=model.workspace.device), {}
     for number in range(len(prompts))[team.rank :: team.size]:
         ids = prompts[number].to(model.workspace.device)
         generator, parts = torch.Generator(ids.device).manual_seed(number), [ids]
-        cache = {argument: Cache(layers=[_CacheLayer(length) for _ in range(model.depth)])}
+        cache = Cache(layers=[_CacheLayer(length) for _ in usual]) if is_plain else None
         model.forget_positions()
         activity = f"writing rows, {number + 1} of {len(prompts)}"
         for _ in tracked(range(length - ids.shape[1]), activity, progress):
             with _FoldedQueries() if ids.is_cpu else nullcontext():
-                said = whole(input_ids=parts[-1], use_cache=True, logits_to_keep=last, **cache)
+                said = whole(
+                    input_ids=parts[-1], use_cache=True, logits_to_keep=last, **{argument: cache}
+                )
+            cache = next(value for value in said.values() if isinstance(value, Cache))
             parts.append(_draw(said.logits[:, -1], generator))
         written[number] = torch.cat(parts, 1).tolist()
     everyone = sorted(item for theirs in team.exchange(written) for item in theirs.items())
@@ -223,7 +234,8 @@ class _FoldedQueries(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is nn.functional.scaled_dot_product_attention and args[0].shape[2] == 1:
+        is_one_token = func is nn.functional.scaled_dot_product_attention and args[0].shape[2] == 1
+        if is_one_token and ((mask := kwargs.get("attn_mask")) is None or mask.shape[1] == 1):
             query, key, *rest = args
             folded = query.reshape(*key.shape[:2], -1, query.shape[3])
             return func(folded, key, *rest, **kwargs).reshape(*query.shape[:3], -1)

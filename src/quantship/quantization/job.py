@@ -143,6 +143,7 @@ def _attempt(
         )
         journals = Journals(request.journal, digest, dtype, team, request.started)
         calibrator = Calibrator.on(device, source, planned, solver, journals, scratch, halvings)
+        calibrator = calibrator.proved(rows, progress)
         if request.effort == "max":
             done = quantize_with_guidance(calibrator, rows, output, scratch, progress)
         else:

@@ -2,10 +2,12 @@
 
 Blocks are small, and each is written in the background. Activations are large, so a snapshot of
 them is taken only as often as the run can afford. They are stored row by row, so another device
-or another number of workers can read them. docs/storage.md has the format.
+or another number of workers can read them; or by batch, if blocks hand on more than hidden states.
+docs/storage.md has the format.
 """
 
 import hashlib
+import io
 import json
 import shutil
 import time
@@ -19,10 +21,12 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map_only
 
 from quantship.errors import RefusedError
 from quantship.model.batches import Batch
-from quantship.model.workspace import Activation, Workspace
+from quantship.model.replay import State, loaded, stored
+from quantship.model.streamed import StreamedModel
 from quantship.quantization.export import PackedBlock
 from quantship.quantization.overflow import Float16OverflowError
 from quantship.quantization.workers import Team
@@ -54,6 +58,7 @@ class Journals:
     dtype: str
     team: Team
     started: float  # when the run did, since the epoch
+    batches: str = ""  # a digest of which rows are in which batch, if states are stored by batch
 
 
 class Journal:
@@ -65,7 +70,8 @@ class Journal:
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[dict[str, str]] | None = None
         self._spent, self._seconds_per_byte = 0.0, 1 / SLOW_DISK
-        fresh = Record(journals.input, journals.dtype)
+        self._by_batch = bool(journals.batches)
+        fresh = Record(journals.input + journals.batches, journals.dtype)
         self._record, self.note = team.exchange(self._open(fresh) if team.leads else (fresh, ""))[0]
         self.resumed = self._record.blocks
         self._block_files = {n: d for n, d in self._record.files.items() if n.startswith("block-")}
@@ -79,6 +85,7 @@ class Journal:
             fault = "another release of quantship wrote it"
         elif (record := Record(**fields)).input != fresh.input:
             fault = "it is of another model, other rows or other options"
+            fault += ", or in other batches" if self._by_batch else ""
         elif (record.dtype, fresh.dtype) == ("bfloat16", "float16"):
             raise Float16OverflowError  # an earlier attempt saw it
         elif record.dtype == fresh.dtype:  # otherwise float16 overflowed, which has its own note
@@ -96,10 +103,11 @@ class Journal:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
                 yield PackedBlock(tensors, *json.loads(file.metadata()["findings"]))
 
-    def activations(
-        self, stream: int, batches: Sequence[Batch], workspace: Workspace, dtype: torch.dtype
-    ) -> list[Activation]:
-        """One stream's input to the first block that is not finished."""
+    def states(self, stream: int, batches: Sequence[Batch], model: StreamedModel) -> list[State]:
+        """What the last finished block left of one stream."""
+        workspace, rest = model.workspace, (None,) * (model.structure.results - 1)
+        if self._by_batch:
+            return [self._read_state(stream, batch, model) for batch in batches]
         with ExitStack() as stack:
             rows: dict[str, Any] = {}
             for name in self._record.files:
@@ -110,7 +118,16 @@ class Journal:
                 pad_sequence([rows[str(n)].get_tensor(str(n)) for n in batch.numbers], True)
                 for batch in batches
             )
-            return [workspace.store(stack.to(workspace.device, dtype)) for stack in stacks]
+            hidden = (workspace.store(each.to(workspace.device, model.dtype)) for each in stacks)
+            return [State(each, rest if model.structure.results else None) for each in hidden]
+
+    def _read_state(self, stream: int, batch: Batch, model: StreamedModel) -> State:
+        path, space = self._folder / _state_file(self.resumed, stream, batch), model.workspace
+        dtype, tree = torch.load(path, space.device, weights_only=True)
+        hidden, *others = tree_map_only(
+            torch.Tensor, lambda t: t.to(model.dtype) if t.dtype == dtype else t, tree
+        )
+        return State(space.store(hidden), *stored(others, space))
 
     def add_block(self, index: int, block: PackedBlock) -> None:
         """Start to write a finished block."""
@@ -123,7 +140,7 @@ class Journal:
     def snapshot_if_due(
         self,
         blocks: int,
-        streams: Sequence[Sequence[Activation]],
+        streams: Sequence[Sequence[State]],
         batches: Sequence[Batch],
         size: int,
     ) -> None:
@@ -136,15 +153,14 @@ class Journal:
             self._seconds_per_byte = seconds / max(size, 1)
 
     def snapshot(
-        self, blocks: int, streams: Sequence[Sequence[Activation]], batches: Sequence[Batch]
+        self, blocks: int, streams: Sequence[Sequence[State]], batches: Sequence[Batch]
     ) -> None:
         """Make the first so many `blocks` safe. After the last one, no streams are needed."""
         files: dict[str, str] = {}
-        for stream, hidden in enumerate(streams):
-            for batch, activation in zip(batches, hidden, strict=True):
-                rows = zip(batch.numbers, batch.rows, activation().cpu(), strict=True)
-                tensors = {str(n): values[: len(row.ids)].clone() for n, row, values in rows}
-                files |= self._write(f"after-{blocks}/{stream}-{batch.numbers[0]}", tensors)
+        for stream, states in enumerate(streams):
+            for batch, state in zip(batches, states, strict=True):
+                content = _whole(state) if self._by_batch else _by_row(state, batch)
+                files |= self._write(_state_file(blocks, stream, batch), content)
         self.wait()
         files = {
             name: digest for theirs in self._team.exchange(files) for name, digest in theirs.items()
@@ -170,12 +186,12 @@ class Journal:
             n: t.clone(memory_format=torch.contiguous_format) for n, t in block.tensors.items()
         }
         findings = json.dumps([block.errors, block.recoveries])
-        return self._write(f"block-{index}", tensors, {"findings": findings})
+        return self._write(
+            f"block-{index}", safetensors.torch.save(tensors, {"findings": findings})
+        )
 
-    def _write(
-        self, name: str, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
-    ) -> dict[str, str]:
-        content, path = safetensors.torch.save(tensors, metadata), self._folder / name
+    def _write(self, name: str, content: bytes) -> dict[str, str]:
+        path = self._folder / name
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
         return {name: hashlib.sha256(content).hexdigest()}
@@ -186,6 +202,21 @@ class Journal:
                 return hashlib.file_digest(stream, "sha256").hexdigest()
         except FileNotFoundError:
             return None
+
+
+def _state_file(blocks: int, stream: int, batch: Batch) -> str:
+    return f"after-{blocks}/{stream}-{batch.numbers[0]}"
+
+
+def _by_row(state: State, batch: Batch) -> bytes:
+    rows = zip(batch.numbers, batch.rows, state.hidden().cpu(), strict=True)
+    return safetensors.torch.save({str(n): values[: len(r.ids)].clone() for n, r, values in rows})
+
+
+def _whole(state: State) -> bytes:
+    tree = loaded([state.hidden, state.rest, dict(state.shared)])
+    torch.save((tree[0].dtype, tree), content := io.BytesIO())
+    return content.getvalue()
 
 
 def _fields(record: Path) -> dict[str, Any]:

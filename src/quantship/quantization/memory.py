@@ -3,21 +3,23 @@
 Figures are in bytes, and err high.
 """
 
-from collections import Counter
+import math
 from dataclasses import dataclass
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.model.families import (
-    Sublayer,
-    block_count,
-    expert_count,
-    family_of,
+from quantship.checkpoint.headers import DTYPES
+from quantship.model.catalog import structure_of
+from quantship.model.sizes import (
+    block_sizes,
     head_counts,
     linear_shape,
-    units,
+    stage_shapes,
+    table_shape,
     widest_activation,
 )
+from quantship.model.stacks import expert_shape
+from quantship.model.structure import Mixture
 
 CPU_STACK_BYTES = 2**29  # a CPU gains little from solving more experts at once
 # For `effort: max`.
@@ -48,27 +50,28 @@ class Footprint:
 
 def footprint(model: ModelInfo, streams: int, itemsize: int) -> Footprint:
     """For a dense description, whose blocks run in numbers of `itemsize` bytes."""
-    family, blocks = family_of(model), Counter[str]()
-    for name, tensor in model.tensors.items():
-        if name.startswith(f"{family.blocks}."):
-            blocks[name.removeprefix(f"{family.blocks}.").partition(".")[0]] += tensor.count
-    solving = {unit.module: _solving(model, unit) for unit in units(model, family)}
-    per_expert = max((size for name, size in solving.items() if ".experts." in name), default=0)
-    hidden, widest = text_config(model.config)["hidden_size"], widest_activation(model, family)
+    structure = structure_of(model)
+    shapes = [shape for block in structure.blocks for shape in stage_shapes(model, block)]
+    solving = [(4 * inputs * (5 * inputs + 7 * outputs), m) for outputs, inputs, m in shapes]
+    per_expert = max((size for size, mixture in solving if mixture), default=0)
+    hidden, widest = table_shape(model, structure)[1], widest_activation(model, structure)
+    # A stateful model's decoder runs again for each block, so its embeddings stay.
+    outside = sum(t.count for t in model.tensors.values()) - sum(
+        sizes := block_sizes(model, structure)
+    )
     return Footprint(
         # As read, as run, as quantized, as codes, and the next block as read.
-        weights=max(blocks.values()) * (5 + 2 * itemsize),
-        solving=max(solving.values()),
+        weights=max(sizes) * (5 + 2 * itemsize) + structure.stateful * outside * itemsize,
+        solving=max(size for size, _ in solving),
         per_expert=per_expert,
-        experts=expert_count(model) if per_expert else 0,
+        experts=max((mixture.count for mixture in structure.mixtures), default=0),
         features_per_token=3 * streams * hidden + widest * (streams if per_expert else 1),
     )
 
 
 def embedding_memory(model: ModelInfo, itemsize: int) -> int:
     """The embedding or the head, as read and as run."""
-    table = model.tensors[f"{family_of(model).embedding}.weight"]
-    return table.size + table.count * itemsize
+    return math.prod(table_shape(model, structure_of(model))) * (DTYPES[model.dtype][1] + itemsize)
 
 
 def written_tokens(tokens: int) -> int:
@@ -76,42 +79,43 @@ def written_tokens(tokens: int) -> int:
     return min(2**17, 4 * tokens)
 
 
-def fisher_sites(model: ModelInfo) -> dict[tuple[str, ...], int]:
-    """The modules whose outputs share a Fisher matrix, and its size.
+@dataclass(frozen=True)
+class FisherSite:
+    """Modules whose outputs share a Fisher matrix."""
 
-    They are the linears of one stage or, for all of a mixture's down projections, the mixture.
+    paths: tuple[str, ...]  # from the whole model
+    size: int
+
+
+def fisher_sites(model: ModelInfo) -> dict[str, FisherSite]:
+    """The sites, by a stage's first linear or a mixture's name.
+
+    They are attention's inputs, whatever ends a sublayer, and all of a mixture's down projections.
     """
-    sites: dict[tuple[str, ...], int] = {}
-    for unit in units(model, family_of(model)):
-        mixture, is_expert, _ = unit.module.partition(".experts.")
-        sites[(mixture if is_expert else unit.output_path,)] = linear_shape(
-            model, unit.output_path
-        )[0]
-        if unit.kind == "attention":
-            sites[unit.input_paths] = sum(linear_shape(model, p)[0] for p in unit.input_paths)
-    return {site: size for site, size in sites.items() if size <= WIDEST_FISHER}
+    sites = {}
+    for block in structure_of(model).blocks:
+        for stage in block.stages:
+            if isinstance(stage, Mixture):
+                size = expert_shape(model, stage)[0]
+                sites[stage.name] = FisherSite((f"{block.path}.{stage.path}",), size)
+            elif not stage.converted and (stage.ends or "att" in stage.paths[0]):
+                size = sum(linear_shape(model, name)[0] for name in stage.linears)
+                paths = tuple(f"{block.path}.{path}" for path in stage.paths)
+                sites[stage.linears[0]] = FisherSite(paths, size)
+    return {name: site for name, site in sites.items() if site.size <= WIDEST_FISHER}
 
 
 def guidance_memory(model: ModelInfo, itemsize: int, weights: bool = True) -> int:
     """What `effort: max` adds on each device or, without `weights`, on a GPU's host."""
-    config, (heads, shared) = text_config(model.config), head_counts(model)
-    hidden, depth = config["hidden_size"], block_count(model)
-    fishers = sum(4 * size**2 for size in fisher_sites(model).values())
+    structure, (heads, shared) = structure_of(model), head_counts(model)
+    (vocabulary, hidden), depth = table_shape(model, structure), len(structure.blocks)
+    fishers = sum(4 * site.size**2 for site in fisher_sites(model).values())
+    fishers += embedding_memory(model, itemsize)
     if not weights:
-        return fishers + embedding_memory(model, itemsize)
-    whole = sum(t.count * itemsize for t in model.tensors.values()) + embedding_memory(
-        model, itemsize
-    )
-    saved = depth * (16 * hidden + 4 * widest_activation(model, family_of(model))) * itemsize
-    gradients = GRADIENT_TOKENS * (saved + 20 * config["vocab_size"])
-    cached = 2 * depth * shared * (config.get("head_dim") or hidden // heads) * itemsize
+        return fishers
+    whole = sum(t.count * itemsize for t in model.tensors.values())
+    saved = depth * (16 * hidden + 4 * widest_activation(model, structure)) * itemsize
+    gradients = GRADIENT_TOKENS * (saved + 20 * vocabulary)
+    head_size = text_config(model.config).get("head_dim") or hidden // heads
+    cached = 2 * depth * shared * head_size * itemsize
     return int(whole + fishers + max(gradients, ROWS_PER_DRAW * WRITTEN_LENGTH * cached))
-
-
-def _solving(model: ModelInfo, unit: Sublayer) -> int:
-    def size(paths: tuple[str, ...]) -> int:
-        shapes = [linear_shape(model, path) for path in paths]
-        outputs, inputs = sum(shape[0] for shape in shapes), shapes[0][1]
-        return 4 * inputs * (5 * inputs + 7 * outputs)
-
-    return max(size(unit.input_paths), size((unit.output_path,)))

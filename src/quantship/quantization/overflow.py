@@ -27,7 +27,7 @@ def watching_peak(block: nn.Module, dtype: torch.dtype) -> Iterator[Callable[[],
     def note(
         name: str, module: nn.Module, inputs: tuple[torch.Tensor, ...], output: object
     ) -> None:
-        for role, values in (("input", inputs[0]), ("output", output)):
+        for role, values in (("input", next(iter(inputs), None)), ("output", output)):
             if isinstance(values, torch.Tensor):
                 largest, key = torch.stack(torch.aminmax(values)).abs().max(), f"{name} {role}"
                 peaks[key] = torch.maximum(largest, peaks.get(key, largest))
@@ -45,6 +45,7 @@ def watching_peak(block: nn.Module, dtype: torch.dtype) -> Iterator[Callable[[],
 
     with ExitStack() as stack:
         for path, module in block.named_modules() if dtype == torch.float16 else ():
-            if not path or leaf(path).endswith(("_proj", "_norm", "mlp")):
+            is_watched = isinstance(module, nn.Linear) or path.endswith(("_norm", "mlp", "experts"))
+            if not path or is_watched:
                 stack.enter_context(module.register_forward_hook(partial(note, leaf(path))))
         yield peak

@@ -5,119 +5,120 @@ To get them, the block runs until that linear is called and is then stopped. Fin
 are replaced by their recorded output, so no product is ever computed twice.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantship.checkpoint.conventions import canonical_name
-from quantship.model.families import Sublayer
-from quantship.model.streamed import BlockCall, stubbed
+from quantship.model.replay import BlockCall, State, Stop, stubbed
+from quantship.model.structure import Mixture, Stage, Sublayer
 from quantship.model.workspace import Activation, Workspace
+from quantship.quantization.experts import as_result
 
 
 @dataclass(frozen=True)
 class Captured:
-    """One batch as it reaches a module, and the residual stream where its sublayer began."""
+    """One batch as it reaches a stage, and the residual stream that the stage's output joins."""
 
-    inputs: torch.Tensor
-    residual: torch.Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    residual: torch.Tensor | None
 
-
-class _Stop(Exception):  # noqa: N818 - control flow, not an error
-    pass
+    @property
+    def inputs(self) -> torch.Tensor:
+        first: torch.Tensor = (*self.args, *self.kwargs.values())[0]
+        return first
 
 
 class Stream:
-    """A block and its inputs. If the block `is_exact`, its weights are never going to change."""
+    """A block and its calls. If the block `is_exact`, its weights are never going to change."""
 
     def __init__(
-        self,
-        block: nn.Module,
-        hidden: list[Activation],
-        calls: Sequence[BlockCall],
-        workspace: Workspace,
-        is_exact: bool = False,
+        self, block: nn.Module, calls: list[BlockCall], workspace: Workspace, is_exact: bool = False
     ) -> None:
-        self.block = block
-        self._hidden, self._calls, self._workspace = hidden, calls, workspace
-        self._is_exact = is_exact
+        self.block, self._calls, self._workspace, self._is_exact = block, calls, workspace, is_exact
         # The inputs of the current sublayer's last linear or, if it is exact, its outputs.
         self._pending: list[Activation] = []
-        self._finished: dict[Sublayer, list[Activation]] = {}
+        self._finished: dict[Sublayer | Mixture, list[Activation]] = {}
 
     def module(self, path: str) -> Any:
-        """One of the block's modules, by the name that the files give it."""
-        return self.block.get_submodule(canonical_name(path))
+        return self.block.get_submodule(path)
 
-    def capture(self, sublayer: Sublayer, path: str) -> Iterator[Captured]:
-        """Run each batch as far as the module at `path`."""
+    def capture(self, stage: Stage | Mixture) -> Iterator[Captured]:
+        """Run each batch as far as the stage."""
         self._pending = []
-        for number in range(len(self._hidden)):
-            captured = self._run_until(sublayer, path, number)
-            if path == sublayer.output_path:
-                kept = self.module(path)(captured.inputs) if self._is_exact else captured.inputs
+        for number in range(len(self._calls)):
+            captured = self._run_until(stage, number)
+            if isinstance(stage, Stage) and stage.ends:
+                kept = captured.inputs
+                kept = self.module(stage.paths[0])(kept) if self._is_exact else kept
                 self._pending.append(self._workspace.store(kept))
             yield captured
 
-    def finish(self, sublayer: Sublayer) -> None:
-        """Record the output of attention or an MLP, now that it has its final weights."""
-        if not self._pending:  # its last linear was left unquantized
-            for _ in self.capture(sublayer, sublayer.output_path):
+    def finish(self, stage: Stage) -> None:
+        """Record the output of the sublayer that a stage ends, now that it has its last weights."""
+        if not stage.ends:
+            return
+        if not self._pending:  # it was left unquantized
+            for _ in self.capture(stage):
                 pass
         outputs, self._pending = self._pending, []
         if not self._is_exact:
-            last = self.module(sublayer.output_path)
+            last = self.module(stage.paths[0])
             for number, inputs in enumerate(outputs):
                 outputs[number] = self._workspace.store(last(inputs()))
-        self._finished[sublayer] = outputs
+        self._finished[stage.ends] = outputs
 
-    def finish_with(self, sublayer: Sublayer, outputs: Iterable[torch.Tensor]) -> None:
-        """Record a sublayer's output, for one that was computed elsewhere."""
-        self._finished[sublayer] = [self._workspace.store(output) for output in outputs]
+    def finish_with(self, mixture: Mixture, outputs: Iterable[torch.Tensor]) -> None:
+        """Record the experts' output for each batch, which was computed elsewhere."""
+        self._finished[mixture] = [self._workspace.store(output) for output in outputs]
 
-    def advance(self) -> None:
-        """Replace the block's inputs, in the caller's list, by its outputs."""
-        for number, call in enumerate(self._calls):
+    def advance(self) -> list[State]:
+        """The states that the block leaves. Each batch's input is dropped as its output is made."""
+        states = []
+        for number in range(len(self._calls)):
             with self._shortcuts(number):
-                output = call(self.block, self._hidden[number]())
-            self._hidden[number] = self._workspace.store(output)
+                states.append(self._calls.pop(0)(self.block))
         self._finished.clear()
+        return states
 
-    def _run_until(self, sublayer: Sublayer, path: str, number: int) -> Captured:
-        seen: list[torch.Tensor] = []
+    def _run_until(self, stage: Stage | Mixture, number: int) -> Captured:
+        residuals: list[torch.Tensor] = []
+        captured = []
 
-        def stop(inputs: torch.Tensor) -> None:
-            seen.append(inputs)
-            raise _Stop
+        def stop(*args: Any, **kwargs: Any) -> None:
+            captured.append(Captured(args, kwargs, residuals[0] if residuals else None))
+            raise Stop
 
-        with (
-            self._shortcuts(number),
-            self.module(sublayer.norm).register_forward_pre_hook(
-                lambda _, args: seen.append(args[0])
-            ),
-            stubbed(self.module(path), stop),
-            suppress(_Stop),
-        ):
-            self._calls[number](self.block, self._hidden[number]())
-        residual, inputs = seen
-        return Captured(inputs, residual)
+        def note(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            residuals.append((*args, *kwargs.values())[0])
+
+        with self._shortcuts(number), ExitStack() as stack, suppress(Stop):
+            path = stage.paths[0] if isinstance(stage, Stage) else stage.path
+            stack.enter_context(stubbed(self.module(path), stop))
+            if isinstance(stage, Stage) and stage.residual:
+                reader = self.module(stage.residual)
+                stack.enter_context(reader.register_forward_pre_hook(note, with_kwargs=True))
+            self._calls[number](self.block)
+        return captured[0]
 
     @contextmanager
     def _shortcuts(self, number: int) -> Iterator[None]:
         with ExitStack() as stack:
-            for sublayer, outputs in self._finished.items():
-                replay = _replay(sublayer, outputs[number])
-                stack.enter_context(stubbed(self.module(sublayer.module), replay))
-                stack.enter_context(stubbed(self.module(sublayer.norm), lambda states: states))
+            for part, outputs in self._finished.items():
+                replay = partial(_replay, part, outputs[number])
+                stack.enter_context(stubbed(self.module(part.path), replay))
+                if isinstance(part, Sublayer) and part.norm:
+                    stack.enter_context(stubbed(self.module(part.norm), lambda states: states))
             yield
 
 
-def _replay(sublayer: Sublayer, output: Activation) -> Callable[..., object]:
-    def forward(*args: Any, **kwargs: Any) -> object:
-        return (output(), None) if sublayer.kind == "attention" else output()
-
-    return forward
+def _replay(part: Sublayer | Mixture, output: Activation, *args: Any, **kwargs: Any) -> object:
+    if isinstance(part, Mixture):
+        return as_result(output(), (*args, *kwargs.values())[0])
+    result = output().clone()  # the block may add to it in place
+    return (result, *[None] * (part.results - 1)) if part.results else result

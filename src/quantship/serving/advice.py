@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from quantship.errors import Problem
 from quantship.serving.repairs import Repair, repairs
@@ -13,23 +14,37 @@ _REQUANTIZE = "run `dequantize`, then `quantize`"
 _REMEDIES = {
     "too-new": "Set `target.vllm` to a later release.",
     "tensors": "Use the config.json that was saved with the weights.",
+    "head": "There is no exact repair: keep the base model's `tie_word_embeddings` in training.",
+    "packed-experts": "There is no exact repair: quantize it with `skip: experts`.",
+    "stacks": "`align` does not turn stacks. `quantize` does, unless it skips the experts.",
     "fused": f"There is no exact repair: {_REQUANTIZE}.",
     "desc-act": f"There is no exact repair: {_REQUANTIZE}, or serve it on vLLM {OLD.release}.",
 }
+UNKNOWN = "unknown"
+UNKNOWN_REMEDY = "Only serving it can tell: add a `smoke` step."
 _ANY_SIZE = ("format", "config", "skip-list")
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a model serves at one size. If that is unknown, its one problem says why."""
+
     problems: Sequence[Problem]
     repairs: Sequence[Repair]
     warnings: Sequence[str]
     flags: Sequence[str]
-    weight_bytes: int
+    weight_bytes: int  # 0 if unknown
+
+    @property
+    def status(self) -> Literal["serves", "fails", "unknown"]:
+        if not self.problems:
+            return "serves"
+        return "unknown" if self.problems[0].code == UNKNOWN else "fails"
 
     def to_json(self) -> dict[str, object]:
         return {
             "ok": not self.problems,
+            "verdict": self.status,
             "problems": [vars(problem) for problem in self.problems],
             "repairs": [
                 {"changes": r.changes, "group_size": r.group_size, "added_bytes": r.added_bytes}
@@ -41,8 +56,14 @@ class Verdict:
         }
 
 
+def unknown_verdict(reason: str) -> Verdict:
+    return Verdict([Problem(reason, "", UNKNOWN_REMEDY, UNKNOWN)], [], [], [], 0)
+
+
 def verdict(checker: ShardChecker, ranks: int) -> Verdict:
     if not (problems := checker.problems(ranks)):
+        if checker.unknown:
+            return unknown_verdict(checker.unknown)
         slow, flags = checker.slow_kernels(ranks), checker.flags(ranks)
         return Verdict([], [], slow, flags, checker.weight_bytes(ranks))
     ways = repairs(checker, [ranks])
@@ -54,7 +75,10 @@ def verdict(checker: ShardChecker, ranks: int) -> Verdict:
 
 
 def problems_at(checker: ShardChecker, sizes: Sequence[int]) -> list[Problem]:
-    """List the problems at all the sizes, with remedies. One that several share is listed once."""
+    """List the problems at all the sizes, with remedies. One that several share is listed once.
+
+    That the rules do not cover a model is not among them.
+    """
     sizes_of: dict[tuple[str, str], list[int]] = {}
     first: dict[tuple[str, str], Problem] = {}
     for ranks in (size for size in sizes if checker.problems(size)):
@@ -76,7 +100,7 @@ def _without_repair(checker: ShardChecker, problem: Problem, ranks: int) -> str:
         return _REMEDIES[problem.code]
     if problem.code == "architecture":
         older = f"vLLM {REMOVED[checker.model_type]} was the last to serve it."
-        if checker.is_known:
+        if not checker.uncovered:
             return f"`align` can rewrite it, once the other problems are solved. {older}"
         why = f": {checker.not_rewritable}" if checker.not_rewritable else ""
         return f"There is no exact repair{why}. {older}"
@@ -93,6 +117,8 @@ def _without_repair(checker: ShardChecker, problem: Problem, ranks: int) -> str:
         if smaller in working and smaller < ranks:
             stages = f"--pipeline-parallel-size {ranks // smaller}"
             ways.append(f"use {ranks} GPUs as tensor parallel {smaller} with `{stages}`")
-    if not by_the_model and checker.model.packed:
+    if problem.code == "mamba":
+        ways.append("quantize it with `skip: in_proj`")
+    elif not by_the_model and checker.model.packed:
         ways.append("run `dequantize`, `align`, then `quantize`")
     return f"There is no exact repair: {', or '.join(ways or ['choose another size'])}."

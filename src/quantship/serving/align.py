@@ -1,6 +1,6 @@
 """Carry out a repair, and check that what was written computes what was given."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import torch
@@ -10,17 +10,18 @@ from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PackedWeight, Packing, Parts, Scheme
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import Problem, refusal
-from quantship.model.families import family_of
+from quantship.model.catalog import structure_of
 from quantship.model.rewrites import Rewritten, rewritten_weights
 from quantship.progress import Progress, tracked
-from quantship.serving.tensor_parallel import INPUTS, Layer, layers
+from quantship.serving.layers import INPUTS
+from quantship.serving.repairs import Growth, paddable
 
 
 def aligned_tensors(
     source: Checkpoint, rewritten: Rewritten, aligned: ModelInfo
 ) -> Callable[[str], torch.Tensor]:
     """Return a function that computes each of `aligned`'s tensors from the source's."""
-    before = {layer.module: layer for layer in layers(rewritten.model, family_of(rewritten.model))}
+    before = paddable(rewritten.model, structure_of(rewritten.model))
     read = rewritten.loader(source.read)
 
     @lru_cache(maxsize=1)
@@ -37,14 +38,16 @@ def aligned_tensors(
         weight = _regrouped(weight.rows(*rows.span(len(weight.codes))), packing.scheme)
         if f"{module}.bias" not in aligned.tensors:
             source.require_zero(f"{rows.module}.bias")
-        return _packed(_padded(weight, before[module], packing.shape), packing)
+        if weight.codes.shape != packing.shape:
+            weight = _padded(weight, before[f"{module}.weight"], packing.shape)
+        return _packed(weight, packing)
 
     def produce(name: str) -> torch.Tensor:
         module, _, part = name.rpartition(".")
         if module in aligned.packed and part in aligned.packed[module].parts:
             return parts(module)[part]
         shape = aligned.tensors[name].shape
-        return _grown(read(name), before[module], shape) if module in before else read(name)
+        return _grown(read(name), before[name], shape) if name in before else read(name)
 
     return produce
 
@@ -68,28 +71,27 @@ def _regrouped(weight: PackedWeight, scheme: Scheme) -> PackedWeight:
     )
 
 
-def _padded(weight: PackedWeight, layer: Layer, shape: tuple[int, ...]) -> PackedWeight:
+def _padded(weight: PackedWeight, growth: Growth, shape: tuple[int, ...]) -> PackedWeight:
     """Pad a packed weight with zeros: a code that equals its zero point is exactly 0."""
-    if shape == layer.shape:
-        return weight
     scheme = weight.scheme
     middle, grid = 1 << (scheme.bits - 1), (shape[0], scheme.groups(shape[1]))
-    codes = _grown(weight.codes, layer, shape, middle)
-    scales, zeros = _grown(weight.scales, layer, grid, 1), _grown(weight.zeros, layer, grid, middle)
+    codes = _grown(weight.codes, growth, shape, middle)
+    scales = _grown(weight.scales, growth, grid, 1)
+    zeros = _grown(weight.zeros, growth, grid, middle)
     padded = PackedWeight(codes, scales, zeros, scheme)
-    if layer.axis == INPUTS:  # new columns may fall in an old group
-        width = layer.shape[INPUTS]
+    if growth.axis == INPUTS:  # new columns may fall in an old group
+        width = growth.layer.width
         codes[:, width:] = zeros[:, padded.group_of_each_column()[width:]]
     return padded
 
 
 def _grown(
-    tensor: torch.Tensor, layer: Layer, shape: tuple[int, ...], fill: int = 0
+    tensor: torch.Tensor, growth: Growth, shape: tuple[int, ...], fill: int = 0
 ) -> torch.Tensor:
-    """Pad a tensor along the layer's axis. Fused gate and up are each padded at their own end."""
+    """Pad a tensor along its axis. Fused gate and up are each padded at their own end."""
     if tensor.shape == shape:
         return tensor
-    axis, count = layer.axis, len(layer.shares)
+    axis, count = growth.axis, growth.runs
     grown = tensor.new_full(shape, fill)
     for old, new in zip(tensor.chunk(count, axis), grown.chunk(count, axis), strict=True):
         new.narrow(axis, 0, old.shape[axis]).copy_(old)
@@ -109,18 +111,16 @@ def differences(source: Checkpoint, written: Checkpoint, progress: Progress) -> 
     Weights are read back and dequantized for the comparison.
     """
     expected, found = rewritten_weights(source.dense()), written.dense()
-    family = family_of(written.info)
-    by_module: Mapping[str, Layer] = {layer.module: layer for layer in layers(found.info, family)}
+    growths = paddable(written.info, structure_of(written.info))
     for name in tracked(list(found.info.tensors), "verifying", progress):
         ours, theirs = found.load(name), expected.load(name)
         same = torch.ones((), dtype=torch.bool)
         if ours.shape != theirs.shape:
-            layer = by_module[name.rpartition(".")[0]]
-            pieces = ours.chunk(len(layer.shares), layer.axis)
-            width = theirs.shape[layer.axis] // len(pieces)
-            kept = [piece.narrow(layer.axis, 0, width) for piece in pieces]
+            axis = growths[name].axis
+            pieces = ours.chunk(growths[name].runs, axis)
+            kept = [piece.narrow(axis, 0, theirs.shape[axis] // len(pieces)) for piece in pieces]
             same = sum(map(torch.count_nonzero, kept), torch.tensor(0)) == ours.count_nonzero()
-            ours = torch.cat(kept, layer.axis)
+            ours = torch.cat(kept, axis)
         if not same or not torch.equal(ours, theirs.to(ours.dtype)):
             remedy = "Nothing was kept. Run `dequantize` then `quantize`, and please report this."
             yield Problem("the repaired tensor differs from the original", name, remedy)

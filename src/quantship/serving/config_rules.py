@@ -1,22 +1,19 @@
 """Rules for a checkpoint's format, config and side files, the same at any tensor-parallel size."""
 
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from quantship.checkpoint.conventions import canonical_name, leaf, text_config
+from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.packed import PER_CHANNEL, Packing
 from quantship.errors import Problem
-from quantship.model.families import Family, routers, units
 from quantship.serving.versions import NO_FLOAT16, Rules
 from quantship.system.files import read_bytes, read_json
 from quantship.system.text import listed
 
 _OLD_KEYS = {"bits": "w_bit", "group_size": "q_group_size"}
-_FUSED = {"attention": "qkv_proj", "mlp": "gate_up_proj"}
+_LATENT_SIZES, _CACHE_BLOCK = (320, 512, 576), 16
 _LAST_WORD = "Goodbye"
 
 
@@ -25,18 +22,11 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
     declared, vllm = model.declared, f"vLLM {rules.version}"
     for warning in model.warnings:
         yield Problem(warning, "config.json", code="config")
-    if (
-        declared
-        and model.packed
-        and not model.config.keys()
-        & {
-            "quantization_config",
-            "compression_config",
-        }
-    ):
+    in_config = model.config.keys() & {"quantization_config", "compression_config"}
+    if declared and model.packed and not in_config:
         cause = "it has no `quantization_config`, and vLLM does not look in the file beside it"
         yield Problem(cause, "config.json", code="config")
-    for packing in dict.fromkeys(model.packed.values()):
+    for packing in model.packings:
         if reason := unsupported_reason(packing, rules):
             yield Problem(f"{vllm} {reason}", code="format")
         if not (allowed := rules.formats.get(packing.format)):
@@ -55,7 +45,7 @@ def reorders_columns(model: ModelInfo) -> bool:
     flagged = model.declared.get("desc_act") and not model.declared.get("static_groups")
     return any(
         (flagged or "weight_g_idx" in packing.parts) and packing.scheme.group_size != PER_CHANNEL
-        for packing in set(model.packed.values())
+        for packing in model.packings
     )
 
 
@@ -77,94 +67,57 @@ def unsupported_reason(packing: Packing, rules: Rules) -> str | None:
     return None
 
 
-def selection_problems(model: ModelInfo, family: Family, rules: Rules) -> Iterator[Problem]:
-    """Yield a problem wherever vLLM would expect a packed layer to be dense, or the reverse."""
-    if not model.packed:
-        return
-    fused: dict[str, list[str]] = defaultdict(list)  # by vLLM's name for the module
-    for unit in units(model, family):
-        mixture, is_expert, _ = unit.module.partition(".experts.")
-        if is_expert:
-            fused[f"{mixture}.experts"] += (*unit.input_paths, unit.output_path)
-        else:
-            fused[f"{unit.module}.{_FUSED[unit.kind]}"] += unit.input_paths
-            fused[unit.output_path].append(unit.output_path)
-    fused |= {module: [module] for module in _beside_the_layers(model, family)}
-    format = next(iter(model.packed.values())).format
-    for name, members in fused.items():
-        dense = [member for member in members if member not in model.packed]
-        if dense and len(dense) < len(members):
-            cause = f"vLLM fuses this with {listed(map(leaf, members), 3)}, but it is not quantized"
-            yield Problem(cause, dense[0], code="fused")
-        elif model.declared and not model.warnings:
-            # Of thousands of experts, vLLM asks about the first.
-            expected = _expects_packed(format, model.declared, name, members[:3], rules)
-            if expected - {not dense}:
-                said, held = ("packed", "is not") if dense else ("in 16 bits", "is packed")
-                cause = f"by the config's skip list vLLM {rules.version} expects this {said}"
-                yield Problem(f"{cause}, but it {held}", members[0], code="skip-list")
+def missing_settings(model: ModelInfo) -> dict[str, Any]:
+    """Settings that vLLM reads, and that transformers neither needs nor writes by itself.
+
+    Published configs have them. The values are those that transformers' code computes with.
+    """
+    config, text = model.config, text_config(model.config)
+    hidden, heads = text.get("hidden_size", 0), text.get("num_attention_heads", 1)
+    rope = text.get("rope_parameters") or {}
+    rotated = rope.get("partial_rotary_factor") or text.get("partial_rotary_factor") or 1
+    needed: dict[str, dict[str, Any]] = {
+        "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        "glm4_moe": {"head_dim": hidden // heads},
+        "lfm2": {"conv_dim": hidden, "block_dim": hidden},
+        "minimax_m2": {
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+            "rotary_dim": int((text.get("head_dim") or 128) * rotated),
+        },
+        "qwen3_vl_moe": {"norm_topk_prob": True},
+    }
+    own = needed.get(config["model_type"], {})
+    stale = {key for key in ("conv_dim", "block_dim") if text.get(key) != hidden}
+    missing = {key: value for key, value in own.items() if key not in text or key in stale}
+    # Without this, vLLM puts an image's positions on the wrong features, and serves all the same.
+    interleaves = config["model_type"].startswith(("qwen3_vl", "qwen3_5"))
+    if interleaves and "mrope_section" in rope and not rope.get("mrope_interleaved"):
+        missing["rope_parameters"] = {**rope, "mrope_interleaved": True}
+    missing = {"text_config": missing} if missing and "text_config" in config else missing
+    tower = config.get("vision_config") or {}
+    if config["model_type"] == "gemma4" and tower and "default_output_length" not in tower:
+        missing["vision_config"] = {"default_output_length": _soft_tokens(model)}
+    return missing
 
 
-def _beside_the_layers(model: ModelInfo, family: Family) -> Iterator[str]:
-    """Yield the routers and tower linears, which vLLM would also take for quantized."""
-    if model.config["model_type"] != "mixtral":
-        yield from routers(model, family)
-    for name, tensor in model.tensors.items():
-        if (
-            len(tensor.shape) == 2
-            and family.in_a_tower(name)
-            and re.search(r"\.0\..*weight$", name)
-        ):
-            yield name.removesuffix(".weight")
+def _soft_tokens(model: ModelInfo) -> int:
+    """How many tokens Gemma 4's processor gives an image at most."""
+    nested = _settings(model, "processor_config.json").get("image_processor") or {}
+    processor = _settings(model, "preprocessor_config.json") | nested
+    return int(processor.get("max_soft_tokens") or 280)
 
 
-def _expects_packed(
-    format: str, declared: Mapping[str, Any], fused: str, members: Sequence[str], rules: Rules
-) -> set[bool]:
-    """Return whether vLLM expects each member packed, or nothing where it goes by the tensors."""
-    is_experts = fused.endswith(".experts")
-    if format in rules.formats and not rules.formats[format].can_skip:
-        return {True}
-    if format == "awq":
-        skipped = declared.get("modules_to_not_convert") or []
-        if not skipped and rules.skips_by_tensors:
-            return set()
-        # It matches by substring, so `mlp.gate` also hits `mlp.gate_up_proj`.
-        asked = [fused] if is_experts or not rules.skips_by_tensors else members
-        return {not any(word in fused or word in name for word in skipped) for name in asked}
-    if format == "gptq":
-        rule = next((p for p in declared.get("dynamic") or {} if _matches(p, fused)), "")
-        if rule.startswith("-:"):
-            return {False}
-        rows = declared.get("modules_in_block_to_quantize") or []
-        words = [word for row in rows for word in (row if isinstance(row, list) else [row])]
-        return {any(w in name for w in words) for name in members if words and not is_experts}
-    if format == "compressed-tensors":
-        ignored = declared.get("ignore") or []
-        groups = (declared.get("config_groups") or {}).values()
-        targets = [target for group in groups for target in group.get("targets") or []]
-        return {
-            not _is_listed(name, ignored) and ("Linear" in targets or _is_listed(name, targets))
-            for name in members
-        }
-    return set()
-
-
-def _is_listed(module: str, entries: Sequence[str]) -> bool:
-    """Whether an entry matches the module. Like vLLM, this ignores a wrapper's prefix."""
-    return any(
-        _matches(entry, module)
-        if entry.startswith("re:")
-        else canonical_name(entry) == canonical_name(module)
-        for entry in entries
-    )
-
-
-def _matches(pattern: str, module: str) -> bool:
-    try:
-        return bool(re.match(re.sub(r"^(re|[+-]):", "", pattern), module))
-    except re.error:
-        return False
+def kernel_doubt(model: ModelInfo) -> str:
+    """Say which size, unlike any published model's, vLLM loads and then has no known kernel for."""
+    config = text_config(model.config)
+    if model.config["model_type"] == "deepseek_v3":
+        size = config.get("kv_lora_rank", 512) + config.get("qk_rope_head_dim", 64)
+        if size not in _LATENT_SIZES:
+            return f"vLLM's kernels take latent heads of {listed(_LATENT_SIZES)}, not {size}"
+    if (chunk := config.get("attention_chunk_size") or 0) % _CACHE_BLOCK:
+        return f"chunks of {chunk} tokens are not whole blocks of vLLM's cache"
+    return ""
 
 
 def side_file_warnings(model: ModelInfo, rules: Rules) -> Iterator[str]:

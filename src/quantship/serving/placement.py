@@ -2,19 +2,54 @@
 
 from collections.abc import Sequence
 
+from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.model.families import block_count, expert_count, family_of, linear_shape
+from quantship.checkpoint.packed import PER_CHANNEL
+from quantship.model.catalog import structure_of
+from quantship.model.sizes import head_counts, table_shape
 from quantship.serving.rules import ShardChecker
 from quantship.system.machine import total_memory
 
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
+_STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+# What vLLM has only Triton or CUDA code for, by a setting that shows it, or else by the type.
+_LACKING_BY_SETTING = {
+    "index_n_heads": "sparse attention",
+    "indexer_n_heads": "sparse attention",
+    "zero_expert_num": "identity experts",
+}
+_LACKING_BY_TYPE = {
+    "diffusion_gemma": "diffusion decoding",
+    "kimi_linear": "Kimi delta attention",
+    "olmo_hybrid": "gated delta net of OLMo's kind",
+}
+_WRITTEN_FOR_GPUS = ("beam", "flint", "inkling", "muse_spark")  # how their types' names start
 
 
 def unsupported_on_cpu(model: ModelInfo) -> str | None:
     """Name a feature of the model that the CPU kernels lack, if there is one."""
-    if expert_count(model):
-        return "mixture of experts"
-    return "M-RoPE" if "mrope_section" in str(model.config) else None
+    config, model_type = text_config(model.config), str(model.config.get("model_type"))
+    if model_type.startswith(_WRITTEN_FOR_GPUS):
+        return f"`{model_type}` layers, which vLLM has only for GPUs"
+    if model_type == "mimo_v2_flash" and config.get("v_head_dim") != config.get("head_dim"):
+        return "attention whose keys and values differ in size"
+    by_setting = (feature for key, feature in _LACKING_BY_SETTING.items() if config.get(key))
+    return next(by_setting, _LACKING_BY_TYPE.get(model_type)) or _lacking_numbers(model)
+
+
+def _lacking_numbers(model: ModelInfo) -> str | None:
+    """Name a kind of quantization that only other tools write, and the CPU kernels lack."""
+    groups = (model.declared.get("config_groups") or {}).values()
+    for module, packing in model.packed.items():
+        if packing.format == "mxfp4" or (packing.format == "fp8" and ".experts." in module):
+            return f"{packing.format} experts"
+        if packing.format == "fp8" and packing.scheme.group_size != PER_CHANNEL:
+            return "fp8 weights in blocks"
+        if packing.format == "fp8" and "input_scale" in packing.parts:
+            return "fp8 activations with static scales"
+        if packing.format == "int8" and any(group.get("input_activations") for group in groups):
+            return "int8 activations"
+    return None
 
 
 def cpu_memory(model: ModelInfo, ranks: int) -> int:
@@ -23,10 +58,16 @@ def cpu_memory(model: ModelInfo, ranks: int) -> int:
 
 
 def cpu_cache_bytes(model: ModelInfo, length: int) -> int:
-    """Size a float32 KV cache for one sequence, doubled to cover vLLM's rounding to blocks."""
-    family = family_of(model)
-    width = linear_shape(model, f"{family.blocks}.0.{family.sublayers[0].output_path}")[1]
-    return 2 * 2 * 4 * block_count(model) * width * (length + 256)
+    """Size a float32 cache for one sequence, doubled to cover vLLM's rounding to pages."""
+    structure, config = structure_of(model), text_config(model.config)
+    width = max(
+        table_shape(model, structure)[1],
+        head_counts(model)[0] * (config.get("head_dim") or 0),
+        config.get("kv_lora_rank") or 0,
+    )
+    # A recurrent layer's state is as large as the keys and values of a few times this many tokens.
+    state = max(config.get(key) or 0 for key in _STATE_SIZES)
+    return 2 * 2 * 4 * len(structure.blocks) * int(width) * (length + 256 + 4 * int(state))
 
 
 def size_to_serve(checker: ShardChecker, targets: Sequence[int], gpus: int) -> int:

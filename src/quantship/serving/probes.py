@@ -5,7 +5,7 @@ import mimetypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from quantship.data.rows import Row
 from quantship.data.tokens import Encoder
@@ -38,6 +38,8 @@ LONG_WORDINGS = (
 )
 LONG_REPLY_TOKENS = 64
 
+Route = Literal["chat", "text", "tokens"]  # the form in which a prompt is sent
+
 
 @dataclass(frozen=True)
 class Question:
@@ -51,6 +53,12 @@ class Question:
     def chat(self, content: object) -> tuple[Mapping[str, object], ...]:
         opening = [{"role": "system", "content": self.system}] if self.system else []
         return (*opening, {"role": "user", "content": content})
+
+    def row(self, name: str) -> Row:
+        """The question as a chat, in the form that we tokenize."""
+        images = (self.image,) if self.image else ()
+        parts = [*({"type": "image"} for _ in images), {"type": "text", "text": self.text}]
+        return Row(name, messages=self.chat(parts), images=images)
 
 
 @dataclass(frozen=True)
@@ -86,10 +94,8 @@ def make_probes(
     """Build the user's probes, between a short and a long built-in one that fit the context."""
 
     def probe(name: str, question: Question, max_tokens: int) -> Probe:
-        images = (question.image,) if question.image else ()
-        parts = [*({"type": "image"} for _ in images), {"type": "text", "text": question.text}]
-        row = Row(name, messages=question.chat(parts), images=images)
-        row = row if encoder.tokenizer.chat_template else Row(name, text=question.text)
+        is_chat = encoder.tokenizer.chat_template
+        row = question.row(name) if is_chat else Row(name, text=question.text)
         encoded = encoder.encode(row, prompt=True)
         return Probe(name, question, encoded, min(max_tokens, context - len(encoded.ids)))
 
@@ -112,7 +118,7 @@ def make_probes(
     return probes
 
 
-def ask(server: Server, probe: Probe, chat: bool) -> Reply:
+def ask(server: Server, probe: Probe, route: Route) -> Reply:
     """Send a probe with greedy decoding, and return the reply with its log-probabilities."""
     body = {
         "max_tokens": probe.max_tokens,
@@ -120,17 +126,16 @@ def ask(server: Server, probe: Probe, chat: bool) -> Reply:
         "prompt_logprobs": 0,
         "return_token_ids": True,
     }
-    if chat:
+    if route == "chat":
         body |= {"logprobs": True}
-        messages = probe.question.chat(_content(probe.question))
+        messages = probe.question.chat(content_of(probe.question))
         answer = server.post("/v1/chat/completions", {**body, "messages": messages})
         choice = answer["choices"][0]
         text, prompt = choice["message"]["content"] or "", answer["prompt_logprobs"]
         generated = [entry["logprob"] for entry in choice["logprobs"]["content"]]
     else:
-        answer = server.post(
-            "/v1/completions", {**body, "prompt": probe.question.text, "logprobs": 0}
-        )
+        sent = probe.question.text if route == "text" else list(probe.row.ids)
+        answer = server.post("/v1/completions", {**body, "prompt": sent, "logprobs": 0})
         choice = answer["choices"][0]
         text, prompt = choice["text"], choice["prompt_logprobs"]
         generated = choice["logprobs"]["token_logprobs"]
@@ -139,7 +144,7 @@ def ask(server: Server, probe: Probe, chat: bool) -> Reply:
     return Reply(probe, text, ids, choice["finish_reason"] == "stop", scores)
 
 
-def _content(question: Question) -> object:
+def content_of(question: Question) -> object:
     if not question.image:
         return question.text
     kind = mimetypes.guess_type(question.image)[0] or "image/png"

@@ -1,49 +1,89 @@
 """The entry to vLLM's loading rules, which `inspect`, `plan`, `align` and `check-shards` ask."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
 from quantship.errors import Problem, RefusedError
-from quantship.model.families import FAMILIES, REWRITABLE, family_of, width_key
-from quantship.model.from_config import as_llama
-from quantship.model.rewrites import rewrite
+from quantship.model.catalog import structure_of
+from quantship.model.fusion import plain_linears
+from quantship.model.kinds import REWRITABLE
+from quantship.model.rewrites import PUBLISHED_TOWER, has_flat_tower, rewrite
+from quantship.model.structure import Structure
 from quantship.serving import tensor_parallel
-from quantship.serving.config_rules import format_problems, selection_problems, side_file_warnings
-from quantship.serving.tensor_parallel import Layer, layers
+from quantship.serving.architectures import ARCHITECTURES, Architecture
+from quantship.serving.config_rules import (
+    format_problems,
+    kernel_doubt,
+    missing_settings,
+    side_file_warnings,
+)
+from quantship.serving.layers import Layer, layer_counts, unknown_linears
+from quantship.serving.selection import selection_problems
 from quantship.serving.versions import REMOVED, Rules
+from quantship.system.text import listed
+
+EXPERT_PARALLEL = "--enable-expert-parallel"
+_MTP = re.compile(r"mtp\b|model\.layers\.\d+$")
+_PASSED_OVER = re.compile(r"rotary_emb|lm_head$|self_attn\.(k_proj|v_proj|[kv]_norm)$")
+
+
+def is_covered(model_type: str) -> bool:
+    """Whether the rules can judge this model type, on the current vLLM."""
+    return model_type in ARCHITECTURES or model_type in REWRITABLE
 
 
 class ShardChecker:
     """Judges one model by one vLLM release's rules.
 
-    The constructor raises RefusedError for a model that it cannot make sense of.
+    Where they do not cover it, `uncovered` says why, and only problems that are certain are listed.
+    The constructor raises RefusedError if a covered model's tensors do not fit its config.
     """
 
-    def __init__(self, given: ModelInfo, rules: Rules) -> None:
-        self.given, self.rules = given, rules
+    def __init__(self, given: ModelInfo, rules: Rules, has_files: bool = True) -> None:
+        """Without `has_files`, the tensors are those that the config implies, however stored."""
+        self.given, self.rules, self.has_files = given, rules, has_files
         self.model_type = str(given.config.get("model_type"))
-        self.is_known = self.model_type in FAMILIES
         self.model, self.not_rewritable = given, ""
         self._stored_names: dict[str, str] = {}
+        self._problems: dict[int, list[Problem]] = {}
         if self.model_type in REWRITABLE:  # old releases split these as they split the rewrite
             try:
                 rewritten = rewrite(given)
             except RefusedError as error:
                 self.not_rewritable = error.problems[0].message
             else:
-                self.model, self.is_known = rewritten.model, True
+                self.model = rewritten.model
                 self._stored_names = {new: old.module for new, old in rewritten.sources.items()}
-        if not self.is_known:
-            self.model = as_llama(given)
-        self.family = family_of(self.model)
-        # Layers are equal if only their names differ, so this counts each kind and shape.
-        self.layers: Counter[Layer] = Counter(layers(self.model, self.family))
+        self.uncovered = uncovered_reason(self.model, rules) or self._uncovered_tensors()
+        # Layers are equal if only their block or expert differs, so this counts each kind.
+        self.layers = (
+            Counter[Layer]() if self.uncovered else layer_counts(self.model, self.structure)
+        )
+
+    @property
+    def unknown(self) -> str:
+        """Why a size with no problems may still not serve, or nothing if it is sure to."""
+        if self.uncovered:
+            return self.uncovered
+        if self.has_files and has_flat_tower(self.model):
+            return f"vLLM looks for the tower below `{PUBLISHED_TOWER}`, where `align` puts it"
+        return kernel_doubt(self.model)
+
+    @property
+    def structure(self) -> Structure:
+        return structure_of(self.model)
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.model.config["model_type"]]
 
     @property
     def is_removed(self) -> bool:
@@ -52,44 +92,94 @@ class ShardChecker:
     @cached_property
     def warnings(self) -> list[str]:
         found = [*self.rules.caveats, *side_file_warnings(self.given, self.rules)]
-        if not self.is_known:
+        if not self.uncovered and not self.model.config.get("architectures"):
+            generator = self.architecture.generator
             found.append(
-                f"quantship does not know the layout of `{self.model_type}` models, so only the "
-                "config's sizes were judged, as if they were Llama's"
+                f"the config names no class, so it was judged as {generator}. For vLLM to take it "
+                f'so, add `"architectures": ["{generator}"]` to config.json.'
             )
-        if any(map(self.family.in_a_tower, self.model.packed)):
-            found.append("the vision tower is quantized, and its groups were not checked")
         return found
 
     def problems(self, ranks: int) -> list[Problem]:
         """List each fault once, at the first layer that has it. advice.py adds the remedies."""
-        found = [*self._at_any_size, *self.model_problems(ranks)]
-        if not any(problem.code in ("heads", "kv-heads") for problem in found):
-            found += layer_problems(self.layers, [ranks], self.rules)
-        first: dict[tuple[str, str], Problem] = {}
-        for problem in found:
-            first.setdefault((problem.message, re.sub(r"\d+", "", problem.place)), problem)
-        return [replace(p, place=self._stored_names.get(p.place, p.place)) for p in first.values()]
+        if ranks not in self._problems:
+            found = [*self._at_any_size, *self.model_problems(ranks)]
+            if not any(problem.code in ("heads", "kv-heads") for problem in found):
+                found += self.layer_problems(self.layers, [ranks])
+            first: dict[tuple[str, str], Problem] = {}
+            for problem in found:
+                first.setdefault((problem.message, re.sub(r"\d+", "", problem.place)), problem)
+            self._problems[ranks] = [
+                replace(p, place=self._stored_names.get(p.place, p.place)) for p in first.values()
+            ]
+        return self._problems[ranks]
 
     def model_problems(self, ranks: int) -> Iterator[Problem]:
         """Yield the problems that no change to the tensors can repair."""
-        yield from tensor_parallel.model_problems(self.model, ranks)
-        if self.model_type not in self.rules.replicates_towers:
-            yield from tensor_parallel.tower_problems(self.given.config, ranks)
+        if self.uncovered:
+            return
+        model, architecture = self.model, self.architecture
+        yield from tensor_parallel.head_problems(model, self.layers, ranks)
+        yield from tensor_parallel.model_problems(model, self.structure, architecture, ranks)
+        yield from tensor_parallel.projector_problems(self._beside, ranks)
+        if architecture.tower == "split" or not self.rules.copies_towers:
+            yield from self._tower_problems(ranks)
 
-    def slow_kernels(self, ranks: int) -> list[str]:
-        reasons = {
-            tensor_parallel.slow_kernel(x, ranks, self.rules): x for x in reversed(self.layers)
-        }
-        return [f"{layer.module}: {reason}" for reason, layer in reasons.items() if reason][::-1]
+    def layer_problems(
+        self, layers: Collection[Layer], sizes: Sequence[int], may_part_experts: bool = True
+    ) -> list[Problem]:
+        """List the problems of the model's layers, or of the same ones packed or padded."""
+        found: list[Problem] = []
+        for ranks in sizes:
+            is_parted = may_part_experts and self.parts_experts(layers, ranks)
+            for layer in layers:
+                own = 1 if is_parted and layer.kind == "experts" else ranks
+                found += tensor_parallel.layer_problems(layer, own, self.rules)
+                found += self._loader_problems(layer, own)
+        return found
+
+    def parts_experts(self, layers: Collection[Layer], ranks: int) -> bool:
+        """Whether each rank must hold whole experts, since they split by count but not by width."""
+        experts = [layer for layer in layers if layer.kind == "experts"]
+
+        def load_at(size: int) -> bool:
+            found = (tensor_parallel.layer_problems(layer, size, self.rules) for layer in experts)
+            return not any(map(any, found))
+
+        if not self.rules.parts_experts or load_at(ranks) or not load_at(1):
+            return False
+        if any(mixture.count % ranks for mixture in self.structure.mixtures):
+            return False
+        if not (packing := experts[-1].packing):
+            return self.model_type != "gpt_oss"  # which insists that its width divides
+        # The kernel that AWQ falls back on looks for its zero points as if experts were split.
+        falls_back = packing.format == "awq" and any(self._slow(layer, 1) for layer in experts)
+        return self.architecture.packed_experts == "all" and not falls_back
+
+    def slow_kernels(self, ranks: int, layers: Collection[Layer] | None = None) -> list[str]:
+        layers = self.layers if layers is None else layers
+        is_parted, reasons = self.parts_experts(layers, ranks), dict[str, Layer]()
+        for layer in layers:
+            if reason := self._slow(layer, 1 if is_parted and layer.kind == "experts" else ranks):
+                reasons.setdefault(reason, layer)
+        return [f"{layer.module}: {reason}" for reason, layer in reasons.items()]
 
     def flags(self, ranks: int) -> list[str]:
         """List the flags that `vllm serve` needs, at a size with no problems."""
+        if self.uncovered:
+            return []
         flags = []
-        if any(tensor_parallel.tower_problems(self.given.config, ranks)):
+        if self.structure.task != "generate":
+            flags += ["--runner", "pooling", "--convert", self.structure.task]
+        if missing := missing_settings(self.model):
+            flags += ["--hf-overrides", json.dumps(missing)]
+        if any(self._tower_problems(ranks)):
             flags += ["--mm-encoder-tp-mode", "data"]
-        if not (packing := next(iter(self.model.packed.values()), None)) or self.rules.pads_tiles:
+        if self.parts_experts(self.layers, ranks):
+            flags.append(EXPERT_PARALLEL)
+        if not self.model.packed or self.rules.pads_tiles:
             return flags
+        packing = self.model.packings[0]
         scheme = packing.scheme
         if packing.format == "bitsandbytes":
             return [*flags, "--quantization", "bitsandbytes", "--load-format", "bitsandbytes"]
@@ -99,22 +189,119 @@ class ShardChecker:
             flags += ["--quantization", packing.format] if packing.format in ("awq", "gptq") else []
         return flags
 
+    def tracks_weights(self) -> bool:
+        """Whether vLLM can be asked to check that it loaded every weight, without a false alarm.
+
+        It gives GPTQ experts biases that no checkpoint has, and some loaders report no experts.
+        """
+        experts = next((p for name, p in self.model.packed.items() if ".experts." in name), None)
+        if not experts:
+            return True
+        is_reported = self.uncovered or self.architecture.packed_experts == "all"
+        return bool(is_reported) and experts.format != "gptq"
+
+    def streaming_problems(self) -> list[Problem]:
+        """List what goes wrong only from a bucket, where vLLM sees no header before it builds."""
+        if self.uncovered:
+            return []
+        judged = (self.model, self.structure, self.architecture, self.rules)
+        return list(selection_problems(*judged, has_headers=False))
+
     def weight_bytes(self, ranks: int) -> int:
         """Compute the bytes of weights on each GPU. Norms and routers are whole on every one."""
-        model, whole = self.model, 0.0
-        if not self.is_known:
-            return (self.given.size or model.size) // ranks
-        for name, tensor in model.tensors.items():
-            if name.endswith("norm.weight") or name.endswith(".gate.weight"):
-                whole += tensor.size
-        shared = 0.0  # key and value heads that several ranks hold
+        if self.uncovered:
+            return 0
+        whole, shared = self._whole_bytes, 0.0
+        if self.architecture.tower == "copied" or any(self._tower_problems(ranks)):
+            whole += self._bytes_below(self.structure.towers)
         for layer, count in self.layers.items():
-            parts = layer.packing.parts if layer.packing else ("weight",)
-            size = count * sum(model.tensors[f"{layer.module}.{part}"].size for part in parts)
             for segment in layer.segments(ranks):
-                share = size * segment.size / layer.shape[layer.axis]
-                shared += share / segment.pieces - share / ranks
-        return round(whole + shared + (model.size - whole) / ranks)
+                if segment.pieces < ranks:  # such as key and value heads that several ranks hold
+                    parts = layer.packing.parts if layer.packing else ("weight",)
+                    size = sum(self.model.tensors[f"{layer.module}.{part}"].size for part in parts)
+                    share = count * size * segment.size / layer.shape[layer.axis]
+                    shared += share / segment.pieces - share / ranks
+        return round(whole + shared + (self._loaded_bytes - whole) / ranks)
+
+    def base_width(self, setting: str) -> int:
+        """The width of the narrowest MLP or expert that a setting applies to."""
+        widths = self.architecture.widths
+        return min(layer.width for layer in self.layers if widths.get(layer.kind) == setting)
+
+    def _uncovered_tensors(self) -> str:
+        """Say what the files hold that the rules do not cover, if anything."""
+        try:
+            structure = self.structure
+        except RefusedError as error:
+            if any(problem.code == "tensors" for problem in error.problems):
+                raise
+            return error.problems[0].message
+        is_pooled = self.rules.pools and self.architecture.pools
+        if structure.task != "generate" and not is_pooled:
+            return f"the rules do not cover `{self.model_type}` models that {structure.task}"
+        if strange := unknown_linears(structure):
+            return f"the rules do not say how vLLM splits {strange[0]}"
+        for name in structure.carried:
+            if not (
+                _PASSED_OVER.search(name) or (self.architecture.drops_mtp and _MTP.match(name))
+            ):
+                return f"the rules do not say what vLLM does with {name}"
+        covered = [name for block in structure.blocks for name in plain_linears(block)]
+        starts = tuple(f"{name}." for name in structure.carried)
+        others = {name for name in self.model.packed if ".experts." not in name} - set(covered)
+        if strange := sorted(name for name in others if not f"{name}.".startswith(starts)):
+            return f"the rules do not cover a quantized {listed(strange, 2)}"
+        return ""
+
+    def _loader_problems(self, layer: Layer, ranks: int) -> Iterator[Problem]:
+        """Yield the reasons that this type's own loader would misread a packed layer."""
+        if not (packing := layer.packing):
+            return
+        vllm, architecture = f"vLLM {self.rules.version}", self.architecture
+        if layer.kind == "experts" and architecture.packed_experts == "none":
+            cause = f"{vllm} does not load the experts of `{self.model_type}` as {packing.format}"
+            yield Problem(cause, re.sub(r"\.0\.\w+$", "", layer.module), code="packed-experts")
+        is_strict = layer.kind == "experts" and architecture.packed_experts == "split"
+        if is_strict and packing.format == "gptq" and (slow := self._slow(layer, ranks)):
+            cause = f"{slow}, for which this type's loader cannot read GPTQ"
+            yield Problem(cause, layer.module, code="group")
+        is_in_blocks = packing.format == "fp8" and packing.scheme.group_size != PER_CHANNEL
+        if self.model_type == "mistral3" and is_in_blocks and "weight_scale_inv" in packing.parts:
+            cause = f"{vllm} takes the FP8 scales of `mistral3` models for one a tensor"
+            yield Problem(cause, layer.module, code="format")
+        is_rotated = architecture.reorders_rotary_rows and layer.role in ("q_proj", "k_proj")
+        if is_rotated and (packing.format in ("gptq", "awq") or not packing.scheme.symmetric):
+            cause = f"{vllm} reorders these rows only in symmetric compressed-tensors"
+            yield Problem(cause, layer.module, code="format")
+
+    def _slow(self, layer: Layer, ranks: int) -> str | None:
+        return tensor_parallel.slow_kernel(layer, ranks, self.rules)
+
+    def _tower_problems(self, ranks: int) -> Iterator[Problem]:
+        return tensor_parallel.tower_problems(self.model, self._beside, self.architecture, ranks)
+
+    def _bytes_below(self, modules: Sequence[str]) -> int:
+        starts, tensors = tuple(f"{name}." for name in modules), self.model.tensors
+        return (
+            sum(t.size for name, t in tensors.items() if name.startswith(starts)) if starts else 0
+        )
+
+    @cached_property
+    def _beside(self) -> dict[str, tuple[int, ...]]:
+        return tensor_parallel.beside_the_blocks(self.model, self.structure)
+
+    @cached_property
+    def _loaded_bytes(self) -> int:
+        return self.model.size - self._bytes_below(self.structure.carried)
+
+    @cached_property
+    def _whole_bytes(self) -> int:
+        structure, tensors = self.structure, self.model.tensors
+        norms = [name for name in tensors if name.endswith("norm.weight")]
+        elsewhere = tuple(f"{name}." for name in (*structure.towers, *structure.carried))
+        routers = [f"{name}.weight" for block in structure.blocks for name in block.routers]
+        whole = (name for name in (*norms, *routers) if not name.startswith(elsewhere))
+        return sum(tensors[name].size for name in whole if name in tensors)
 
     @cached_property
     def _at_any_size(self) -> list[Problem]:
@@ -124,18 +311,68 @@ class ShardChecker:
             found.append(Problem(cause, code="architecture"))
         if self.model_type in self.rules.too_new:
             found.append(Problem(f"{vllm} predates `{self.model_type}` models", code="too-new"))
-        found += format_problems(self.given if self.given.packed else self.model, self.rules)
-        found += selection_problems(self.model, self.family, self.rules)
-        config = text_config(self.model.config)
-        for layer in (layer for layer in self.layers if layer.kind != "attention"):
-            key = width_key(self.model, layer.kind)
-            if config.get(key, layer.width) != layer.width:
+        if not _is_mxfp4(self.given):
+            found += format_problems(self.given if self.given.packed else self.model, self.rules)
+        if self.uncovered:
+            return found
+        model, structure, architecture = self.model, self.structure, self.architecture
+        found += selection_problems(model, structure, architecture, self.rules)
+        has_head = f"{structure.head}.weight" in model.tensors
+        if structure.task == "generate" and architecture.tied is has_head:
+            does = "always uses the embedding as" if has_head else "never ties"
+            cause = f"{vllm} {does} the `lm_head` of `{self.model_type}` models"
+            found.append(Problem(cause, code="head"))
+        return [*found, *self._stack_problems(), *self._width_problems()]
+
+    def _stack_problems(self) -> Iterator[Problem]:
+        vllm, mixtures = f"vLLM {self.rules.version}", list(self.structure.mixtures)
+        stacked = [m for m in mixtures if m.stacks and m.stacks[0].tensor in self.model.tensors]
+        if self.model_type.startswith("llama4") and 0 < len(stacked) < len(mixtures):
+            cause = f"{vllm} cannot load some blocks' experts from stacks and others' one by one"
+            yield Problem(cause, stacked[0].name, code="fused")
+        expected = self.architecture.transposed_stacks
+        for stack in (s for m in stacked for s in m.stacks if s.part == "weight"):
+            if self.has_files and stack.transposed != expected:
+                axes = "inputs x outputs" if expected else "outputs x inputs"
+                cause = (
+                    f"{vllm} reads this stack as experts x {axes}, but it is the other way round"
+                )
+                yield Problem(cause, stack.tensor, code="stacks")
+
+    def _width_problems(self) -> Iterator[Problem]:
+        config, widths = text_config(self.model.config), self.architecture.widths
+        if config.get("block_auto_adjust_ff_dim", self.model_type == "lfm2"):
+            return  # LFM2 works its width out from the setting
+        for layer in (layer for layer in self.layers if layer.kind in widths):
+            key = widths[layer.kind]
+            if layer.width == self.base_width(key) != (config.get(key) or layer.width):
                 cause = f"it is {layer.width} wide, but the config's `{key}` says {config[key]}"
-                found.append(Problem(cause, layer.module, code="tensors"))
-        return found
+                yield Problem(cause, layer.module, code="tensors")
 
 
-def layer_problems(every: Iterable[Layer], sizes: Sequence[int], rules: Rules) -> list[Problem]:
-    return [
-        p for layer in every for n in sizes for p in tensor_parallel.layer_problems(layer, n, rules)
-    ]
+def uncovered_reason(model: ModelInfo, rules: Rules) -> str:
+    """Say what the config shows that the rules do not cover, if anything."""
+    model_type, config = str(model.config.get("model_type")), text_config(model.config)
+    if model_type not in ARCHITECTURES or model_type not in (rules.only or ARCHITECTURES):
+        return f"the rules for vLLM {rules.release} do not cover `{model_type}` models"
+    architecture, classes = ARCHITECTURES[model_type], model.config.get("architectures") or ()
+    if strange := [name for name in classes if name not in architecture.classes]:
+        return f"the rules do not cover the class `{strange[0]}`"
+    if model_type == "minicpmv" and str(config.get("version", 2.6)) != "2.6":
+        return "the rules cover only version 2.6 of MiniCPM-V"
+    for key, value in architecture.needs.items():
+        if (config.get(key) or value) != value:
+            return f"the rules do not cover `{model_type}` models with `{key}: {config[key]}`"
+    if _is_mxfp4(model):
+        return "the rules do not cover MXFP4, whose kernels differ from one GPU to the next"
+    return ""
+
+
+def repacked(layer: Layer, format: str, scheme: Scheme) -> Layer:
+    """The same layer in another format, if it is packed at all."""
+    return replace(layer, packing=layer.packing and Packing(format, layer.shape, scheme, ()))
+
+
+def _is_mxfp4(model: ModelInfo) -> bool:
+    formats = {packing.format for packing in model.packings}
+    return "mxfp4" in (*formats, model.declared.get("quant_method"))

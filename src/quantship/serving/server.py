@@ -11,7 +11,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +90,11 @@ class Launch:
     track_weights: bool
     extra_arguments: Sequence[str] = ()
 
+    @property
+    def serve_flags(self) -> list[str]:
+        """The flags that decide how the model is served, without those of this one trial."""
+        return ["--tensor-parallel-size", str(self.ranks), *self.extra_arguments]
+
 
 @dataclass(frozen=True)
 class Server:
@@ -100,6 +105,7 @@ class Server:
     version: str
     reference_kernels: bool
     log: Path
+    serve_flags: Sequence[str] = ()
 
     @property
     def base_url(self) -> str:
@@ -128,14 +134,16 @@ def running_server(
     plugin where there is no GPU. No process of the server outlives the block.
     """
     model, ranks = describe(local_folder(folder)), options.tensor_parallel
+    checker = ShardChecker(model, options.rules)
     launch = Launch(
         command=options.command or [VLLM.program("vllm", progress), "serve"],
         checkpoint=folder,
         ranks=ranks,
         max_length=options.max_length,
         cpu_cache_bytes=None if gpu_count() else cpu_cache_bytes(model, options.max_length),
-        track_weights=options.rules.is_release(cpu_plugin.VLLM_VERSION),
-        extra_arguments=[*ShardChecker(model, options.rules).flags(ranks), *options.args],
+        track_weights=options.rules.is_release(cpu_plugin.VLLM_VERSION)
+        and checker.tracks_weights(),
+        extra_arguments=[*checker.flags(ranks), *options.args],
     )
     with serve(launch, scratch, progress) as server:
         yield server
@@ -157,7 +165,7 @@ def serve(launch: Launch, scratch: Path, progress: Progress) -> Iterator[Server]
         address = f"http://{LOOPBACK}:{port}"
         with httpx.Client(base_url=address, timeout=REQUEST_SECONDS, trust_env=False) as client:
             version = _wait_until_up(client, process, log)
-            yield Server(client, model, version, marker.exists(), log)
+            yield Server(client, model, version, marker.exists(), log, launch.serve_flags)
     finally:
         end_tree(process)
         print(log.read_text(errors="replace"), flush=True)
@@ -190,6 +198,8 @@ def _variables(launch: Launch, scratch: Path, marker: Path) -> dict[str, str]:
     if (home := Path(launch.command[0]).parent).is_absolute():  # vLLM runs tools such as ninja
         variables["PATH"] = os.pathsep.join([str(home), variables.get("PATH", os.defpath)])
     if not launch.cpu_cache_bytes:
+        if not _has_cuda_compiler(variables):  # which FlashInfer's sampler calls at first use
+            variables.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
         return variables
     return variables | {
         "PYTHONPATH": str(_install_plugin(scratch)),
@@ -200,6 +210,14 @@ def _variables(launch: Launch, scratch: Path, marker: Path) -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // 2 // launch.ranks)),
     }
+
+
+def _has_cuda_compiler(variables: Mapping[str, str]) -> bool:
+    """Whether nvcc is where FlashInfer looks for it."""
+    if home := variables.get("CUDA_HOME") or variables.get("CUDA_PATH"):
+        return Path(home, "bin", "nvcc").is_file()
+    folders = [variables.get("PATH", os.defpath), "/usr/local/cuda/bin"]
+    return bool(shutil.which("nvcc", path=os.pathsep.join(folders)))
 
 
 def _install_plugin(scratch: Path) -> Path:

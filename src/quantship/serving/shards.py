@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import torch
 
+from quantship.checkpoint.description import as_dense
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import Packing, Parts
 from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.writer import is_finite
 from quantship.errors import Problem
-from quantship.model.rewrites import rewrite
+from quantship.model.rewrites import Rewritten, rewrite
 from quantship.progress import Progress, tracked
 from quantship.serving.config_rules import reorders_columns
+from quantship.serving.layers import INPUTS, OUTPUTS, Layer, every_layer
 from quantship.serving.rules import ShardChecker
-from quantship.serving.tensor_parallel import INPUTS, OUTPUTS, Layer, layers
 
 PROBES = 4
 TOLERANCE = 1e-3  # of the output's norm; float32 summed in another order is 1,000 times closer
@@ -36,30 +38,36 @@ def can_shard(layer: Layer, checker: ShardChecker) -> bool:
 def sharding_problems(
     checkpoint: Checkpoint, checker: ShardChecker, sizes: Sequence[int], progress: Progress
 ) -> list[Problem]:
-    """Check that each layer is finite and equals the sum of its shards.
+    """Check that each matrix is finite, and that each packed layer equals the sum of its shards.
 
-    The checkpoint's shapes must already have passed the rules.
+    The checkpoint's shapes must already have passed the rules, where they cover it.
     """
-    rewritten = rewrite(checkpoint.info)
+    rewritten = Rewritten(checkpoint.info) if checker.uncovered else rewrite(checkpoint.info)
     load = rewritten.loader(checkpoint.dense().load)
     shardable = {layer for layer in checker.layers if can_shard(layer, checker)}
-    generator = torch.Generator().manual_seed(0)
-    problems = []
-    for layer in tracked(list(layers(checker.model, checker.family)), "cutting layers", progress):
-        weight, rows = load(f"{layer.module}.weight").float(), rewritten.source(layer.module)
-        probe = torch.randn(weight.shape[1], PROBES, generator=generator)
-        whole = weight @ probe
-        if not whole.isfinite().all():
+    every = every_layer(checker.model, checker.structure) if shardable else ()
+    layers = {f"{layer.module}.weight": layer for layer in every if layer in shardable}
+    dense = as_dense(rewritten.model, rewritten.model.dtype).tensors
+    # Old attention masks are saved as a `bias`, and may hold infinity.
+    matrices = [n for n, t in dense.items() if len(t.shape) > 1 and not n.endswith(".bias")]
+    parted = [ranks for ranks in sizes if checker.parts_experts(checker.layers, ranks)]
+    generator, problems = torch.Generator().manual_seed(0), []
+    for name in tracked(matrices, "cutting layers", progress):
+        weight, rows = load(name), rewritten.source(name.removesuffix(".weight"))
+        if weight.is_floating_point() and not is_finite(weight):
             remedy = "The file is damaged. Copy it again, or redo the step that wrote it."
             problems.append(Problem("it holds NaN or infinity", rows.module, remedy, "non-finite"))
-        elif layer in shardable:
+        elif layer := layers.get(name):
+            probe = torch.randn(weight.shape[1], PROBES, generator=generator)
+            whole = weight.float() @ probe
             stored, parts = checkpoint.info.packed[rows.module], checkpoint.parts(rows.module)
             start, stop = rows.span(stored.shape[0])
             if rows.shares > 1:
                 parts = _narrowed(parts, stored, OUTPUTS, start, stop - start)
             reads_zeros = bool(checker.rules.formats[stored.format].asymmetric)
             for ranks in sizes:
-                combined = _combined(parts, layer, ranks, probe, reads_zeros)
+                pieces = 1 if layer.kind == "experts" and ranks in parted else ranks
+                combined = _combined(parts, layer, pieces, probe, reads_zeros)
                 if (miss := (combined - whole).norm() / whole.norm()) > TOLERANCE:
                     cause = f"the ranks' results miss the whole layer's by {miss:.1%}"
                     problem = Problem(cause, rows.module, _MISREAD, "cut")

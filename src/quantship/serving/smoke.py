@@ -1,28 +1,36 @@
 """The smoke test: ask a served model, judge its replies, and compare them with our own run."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.reader import Checkpoint
+from quantship.data.rows import placeholder_tokens
 from quantship.data.tokens import Encoder
 from quantship.errors import Problem
 from quantship.evaluation.fidelity import token_log_probabilities
+from quantship.model.batches import TokenRow
 from quantship.model.device import choose_device
 from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace
 from quantship.progress import Progress, tracked
-from quantship.serving.probes import Question, Reply, ask, end_of_turn, make_probes
+from quantship.serving.probes import Question, Reply, Route, ask, end_of_turn, make_probes
 from quantship.serving.server import Server
 
 LOOP_TOKENS, MAX_LOOP_PERIOD = 40, 8
 MIN_GAP_TOKENS = 48
 VLLM_MINUS_INFINITY = -9999.0  # what vLLM puts in JSON, which has no infinity
 _BROKEN = "The checkpoint serves, but is broken. Check `evaluate`'s figures and the dtype."
+_OWN_CHAT_FORMAT = ("gpt_oss",)  # vLLM writes their chats with Harmony, and not with the template
+_AS_TOKENS = (
+    "vLLM ignores this model's chat template, so the prompts were sent as the template's tokens. "
+    "Its chat route was not tested."
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,16 @@ class SmokeResult:
 
     metrics: Mapping[str, Any]
     problems: Sequence[Problem]
-    logprob_gaps: Mapping[str, float] = field(default_factory=dict)  # by probe, for the step's gate
+    gaps: Mapping[str, float] = field(default_factory=dict)  # by probe, for the step's gate
+    notes: Sequence[str] = ()
+
+
+def server_metrics(server: Server) -> dict[str, Any]:
+    return {
+        "vllm": server.version,
+        "cpu_reference_kernels": server.reference_kernels,
+        "serve_flags": list(server.serve_flags),
+    }
 
 
 def run_smoke_test(
@@ -56,18 +73,19 @@ def run_smoke_test(
     `start_server` is given the longest prompt and reply that will be asked for, in tokens.
     """
     encoder = Encoder(checkpoint)
-    chat = bool(encoder.tokenizer.chat_template)
-    context = text_config(checkpoint.info.config).get("max_position_embeddings") or 2048
+    chat, config = bool(encoder.tokenizer.chat_template), checkpoint.info.config
+    route: Route = "text"
+    if chat:
+        route = "tokens" if config.get("model_type") in _OWN_CHAT_FORMAT else "chat"
+    context = text_config(config).get("max_position_embeddings") or 2048
     probes = make_probes(encoder, test.questions, test.max_tokens, context)
     with start_server(max(probe.max_length for probe in probes)) as server:
-        replies = [ask(server, probe, chat) for probe in tracked(probes, "asking vLLM", progress)]
+        replies = [ask(server, probe, route) for probe in tracked(probes, "asking vLLM", progress)]
         looped = [r.probe for r in replies if test.no_loops and _is_loop(r)]
-        replies += [ask(server, probe.reworded, chat) for probe in looped if probe.reworded]
+        replies += [ask(server, probe.reworded, route) for probe in looped if probe.reworded]
         progress("stopping vLLM")
 
-    metrics: dict[str, Any] = {
-        "vllm": server.version,
-        "cpu_reference_kernels": server.reference_kernels,
+    metrics = server_metrics(server) | {
         "replies": [_transcript(reply) for reply in replies],
         "looped": [reply.probe.name for reply in replies if _is_loop(reply)],
     }
@@ -76,7 +94,7 @@ def run_smoke_test(
 
     # Only now, so that vLLM had the GPU to itself.
     model = StreamedModel(checkpoint.dense(), Workspace(choose_device("auto"), scratch))
-    rows = [replace(r.probe.row, ids=r.probe.row.ids + r.ids) for r in replies]
+    rows = [_as_row(reply, placeholder_tokens(config)) for reply in replies]
     readings = token_log_probabilities(model, rows, progress)
     gaps = [_token_gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
     typical = list(map(typical_gap, gaps))
@@ -86,7 +104,14 @@ def run_smoke_test(
     if test.stop and chat:  # a model without a template has no turns to end
         problems += missed_stops(replies, end_of_turn(encoder))
     by_probe = {reply.probe.name: gap for reply, gap in zip(replies, typical, strict=True)}
-    return SmokeResult(metrics, [*problems, *wrong_answers(replies)], by_probe)
+    notes = [_AS_TOKENS] if route == "tokens" else []
+    return SmokeResult(metrics, [*problems, *wrong_answers(replies)], by_probe, notes)
+
+
+def _as_row(reply: Reply, placeholders: Collection[int]) -> TokenRow:
+    """The prompt and its reply, up to any placeholder, which transformers cannot read as text."""
+    said = takewhile(lambda token: token not in placeholders, reply.ids)
+    return replace(reply.probe.row, ids=(*reply.probe.row.ids, *said))
 
 
 def _transcript(reply: Reply) -> dict[str, Any]:

@@ -1,104 +1,93 @@
-"""How vLLM divides each linear layer among its ranks, and whether the sizes divide.
+"""Whether a model's sizes divide among vLLM's ranks.
 
 Only these rules depend on the tensor-parallel size.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from quantship.checkpoint.conventions import Config, text_config
+from quantship.checkpoint.conventions import leaf, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PER_CHANNEL, Packing
 from quantship.errors import Problem
-from quantship.model.families import Family, expert_count, head_counts, linear_shape, units
+from quantship.model.sizes import head_counts, table_shape
+from quantship.model.structure import Structure
+from quantship.serving.architectures import Architecture
+from quantship.serving.layers import INPUTS, OUTPUTS, Layer, Segment, mamba_counts
 from quantship.serving.versions import GROUP_SIZES, VOCABULARY_PADDING, Rules
 
-OUTPUTS, INPUTS = 0, 1
 MARLIN_TILES = ((64, 128), (128, 64))  # outputs x inputs
+MARLIN_EXPERT_INPUTS = 128
+# Linears beside the blocks whose outputs are divided: in a tower, and even where that is copied.
+_IN_TOWERS = ("fc1", "linear_fc1", "gate_proj", "0", "linear")
+_ALWAYS_DIVIDED = ("multi_modal_projector.linear_1.weight", "per_layer_model_projection.weight")
 
 
-@dataclass(frozen=True)
-class Segment:
-    """A whole layer, or q, k, v, gate or up within a fused one. Each is divided on its own."""
-
-    start: int
-    size: int
-    pieces: int  # fewer than the ranks where they share a key and value head
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A linear layer as vLLM shards it. Two that differ only in name are equal."""
-
-    module: str = field(compare=False)
-    kind: str  # attention, mlp or experts
-    axis: int  # the one that is divided
-    shape: tuple[int, ...]
-    packing: Packing | None
-    # For each segment: its share of the axis, and the most pieces that it can be cut into.
-    shares: tuple[tuple[int, int | None], ...] = ((1, None),)
-
-    @property
-    def width(self) -> int:
-        """The width of the MLP or expert that the layer belongs to."""
-        return self.shape[self.axis] // len(self.shares)
-
-    def widened(self, width: int) -> "Layer":
-        shape = list(self.shape)
-        shape[self.axis] = width * len(self.shares)
-        packing = self.packing and replace(self.packing, shape=tuple(shape))
-        return replace(self, shape=tuple(shape), packing=packing)
-
-    def segments(self, ranks: int) -> Iterator[Segment]:
-        start, total = 0, sum(share for share, _ in self.shares)
-        for share, most in self.shares:
-            size = self.shape[self.axis] * share // total
-            yield Segment(start, size, min(ranks, most or ranks))
-            start += size
+def head_problems(model: ModelInfo, layers: Iterable[Layer], ranks: int) -> Iterator[Problem]:
+    """Yield the counts of heads that do not divide among the ranks."""
+    config, by_role = text_config(model.config), {layer.role: layer for layer in layers}
+    counts = {"attention heads": head_counts(model)[0]}
+    if by_role.keys() & {"in_proj_qkv", "in_proj_qkvz"}:
+        counts["linear-attention key heads"] = config.get("linear_num_key_heads", 16)
+    if "in_proj" in by_role and len(by_role["in_proj"].shares) > 3:
+        counts["Mamba heads"], groups = mamba_counts(config)
+        counts |= {"groups of Mamba heads": groups} if groups > 1 else {}
+    for what, count in counts.items():
+        if count % ranks:
+            yield Problem(f"{count} {what} do not divide by {ranks}", code="heads")
+    if counts["attention heads"] % ranks:
+        return
+    keys = (layer for layer in layers if layer.role in ("k_proj", "qkv_proj"))
+    for count in dict.fromkeys(layer.shares[-1][1] or 1 for layer in keys):
+        if count % ranks and ranks % count:
+            cause = f"{count} key and value heads neither divide by {ranks} nor divide it"
+            yield Problem(cause, code="kv-heads")
 
 
-def layers(model: ModelInfo, family: Family) -> Iterator[Layer]:
-    heads, kv_heads = head_counts(model)
-
-    def layer(module: str, kind: str, axis: int) -> Layer:
-        return Layer(module, kind, axis, linear_shape(model, module), model.packed.get(module))
-
-    for unit in units(model, family):
-        kind = "experts" if ".experts." in unit.module else unit.kind
-        shares: list[tuple[int, int | None]] = [(1, None)] * 2
-        if kind == "attention":
-            shares = [(heads, None), (kv_heads, kv_heads), (kv_heads, kv_heads)]
-        by_module = [shares] if len(unit.inputs) == 1 else [[share] for share in shares]
-        for module, own in zip(unit.input_paths, by_module, strict=True):
-            yield replace(layer(module, kind, OUTPUTS), shares=tuple(own))
-        yield layer(unit.output_path, kind, INPUTS)
-
-
-def model_problems(model: ModelInfo, ranks: int) -> Iterator[Problem]:
-    """Yield the counts of heads, experts and tokens that do not divide among the ranks."""
-    heads, kv_heads = head_counts(model)
-    if heads % ranks:
-        yield Problem(f"{heads} attention heads do not divide by {ranks}", code="heads")
-    elif kv_heads % ranks and ranks % kv_heads:
-        cause = f"{kv_heads} key and value heads neither divide by {ranks} nor divide it"
-        yield Problem(cause, code="kv-heads")
-    if model.config["model_type"] == "qwen3_moe" and ranks > expert_count(model):
-        yield Problem(f"{expert_count(model)} experts are fewer than {ranks} ranks", code="experts")
-    padded = -(-text_config(model.config)["vocab_size"] // VOCABULARY_PADDING) * VOCABULARY_PADDING
+def model_problems(
+    model: ModelInfo, structure: Structure, architecture: Architecture, ranks: int
+) -> Iterator[Problem]:
+    """Yield the counts of experts, tokens and features that do not divide among the ranks."""
+    experts = min((mixture.count for mixture in structure.mixtures), default=ranks)
+    if architecture.expert_for_each_rank and experts < ranks:
+        yield Problem(f"{experts} experts are fewer than {ranks} ranks", code="experts")
+    padded = -(-table_shape(model, structure)[0] // VOCABULARY_PADDING) * VOCABULARY_PADDING
     if padded % ranks:
         cause = f"the vocabulary, padded to {padded}, does not divide by {ranks}"
         yield Problem(cause, code="vocabulary")
 
 
-def tower_problems(config: Config, ranks: int) -> Iterator[Problem]:
-    if not (vision := config.get("vision_config")):
+def beside_the_blocks(model: ModelInfo, structure: Structure) -> dict[str, tuple[int, ...]]:
+    """The shapes of the matrices in towers, and of the language model's own outside its blocks."""
+    starts = tuple(f"{name}." for name in (*structure.towers, *structure.others))
+    found = ((n, t.shape) for n, t in model.tensors.items() if starts and n.startswith(starts))
+    return {name: shape for name, shape in found if len(shape) == 2 and name.endswith(".weight")}
+
+
+def projector_problems(matrices: dict[str, tuple[int, ...]], ranks: int) -> Iterator[Problem]:
+    for name, (outputs, _) in matrices.items():
+        if name.endswith(_ALWAYS_DIVIDED) and outputs % ranks:
+            cause = f"{outputs} outputs do not divide by {ranks}"
+            yield Problem(cause, name.removesuffix(".weight"), code="projector")
+
+
+def tower_problems(
+    model: ModelInfo, matrices: dict[str, tuple[int, ...]], architecture: Architecture, ranks: int
+) -> Iterator[Problem]:
+    """Yield the reasons that the vision tower cannot be split among the ranks."""
+    vision = model.config.get("vision_config")
+    if architecture.tower == "copied" or not (vision or architecture.decoder != "model"):
         return
-    heads = vision.get("num_heads") or vision.get("num_attention_heads") or 16
-    width = vision.get("intermediate_size", 3420 if config["model_type"] == "qwen2_5_vl" else 3072)
-    if config["model_type"] == "qwen2_vl":
-        width = int(vision.get("embed_dim", 1280) * vision.get("mlp_ratio", 4))
-    for count, what in ((heads, "heads"), (width, "MLP channels")):
+    vision = vision or {}
+    heads = vision.get("num_heads") or vision.get("num_attention_heads")
+    counts = {(heads or architecture.tower_heads, "heads"): None}
+    for name, (outputs, _) in matrices.items():
+        if leaf(name.removesuffix(".weight")) in _IN_TOWERS:
+            counts[outputs, "MLP channels"] = None
+    if not matrices and vision.get("intermediate_size"):  # remote code, judged by its config
+        counts[vision["intermediate_size"], "MLP channels"] = None
+    for count, what in counts:
         if count % ranks:
             cause = f"the vision tower's {count} {what} do not divide by {ranks}"
             yield Problem(cause, code="vision")
@@ -106,6 +95,11 @@ def tower_problems(config: Config, ranks: int) -> Iterator[Problem]:
 
 def layer_problems(layer: Layer, ranks: int, rules: Rules) -> Iterator[Problem]:
     """Yield the reasons that a rank cannot load its shard of the layer."""
+    # vLLM repeats a lone group for each rank, with a loader that knows only unpacked weights.
+    if layer.packing and layer.role == "in_proj" and ranks > 1 and layer.shares[2][1] == 1:
+        cause = "vLLM cannot split a quantized Mamba layer that has one group of heads"
+        yield Problem(cause, layer.module, code="mamba")
+        return
     for segment in layer.segments(ranks):
         if segment.size % segment.pieces:
             what = "inputs" if layer.axis == INPUTS else "outputs"
@@ -125,7 +119,7 @@ def slow_kernel(layer: Layer, ranks: int, rules: Rules) -> str | None:
     size = f"a rank's {whole.outputs} x {whole.inputs}"
     if layer.kind == "experts":
         group, hidden = layer.packing.scheme.group_size, layer.shape[1 - layer.axis]
-        if whole.inputs % group or hidden % 128:
+        if whole.inputs % group or hidden % MARLIN_EXPERT_INPUTS:
             return f"{size} at group {group} needs the slower fallback kernel for experts"
     elif not _fills_tiles(whole, rules):
         remedy = "is padded, which wastes some work" if rules.pads_tiles else "needs a slow kernel"
@@ -162,19 +156,23 @@ def _faults(
         return
     if layer.kind == "experts" and packing.format in WRITABLE:
         yield from _expert_faults(layer, packing, shard, rules)
-    elif group != PER_CHANNEL and shard.inputs % group:
+    elif group != PER_CHANNEL and shard.inputs % group and (is_cut or packing.format != "fp8"):
         yield "group", f"{inputs} inputs are not a multiple of the group size {group}"
     if group == PER_CHANNEL and packing.format == "awq" and is_cut:
         yield "group", "vLLM cannot split AWQ that has one group a row"
     if packing.format not in WRITABLE:
         height = int(packing.variant.partition("x")[0] or 1)
-        if group != PER_CHANNEL and shard.outputs % height:
+        is_last = (
+            layer.role == "kv_a_proj_with_mqa"
+        )  # of a whole layer, whose last block may be short
+        if group != PER_CHANNEL and shard.outputs % height and not is_last:
             yield "group", f"{shard.shown[OUTPUTS]} outputs do not fill blocks of {height}"
         return
     per_word = 32 if packing.scheme.bits == 3 else 32 // packing.scheme.bits
-    for size, shown, what in zip(
-        (shard.outputs, shard.inputs), shard.shown, ("outputs", "inputs"), strict=True
-    ):
+    sizes = {"outputs": (shard.outputs, shard.shown[OUTPUTS]), "inputs": (shard.inputs, inputs)}
+    if packing.format == "compressed-tensors" and packing.scheme.symmetric and rules.pads_tiles:
+        del sizes["outputs"]  # only zero points are packed along them
+    for what, (size, shown) in sizes.items():
         if size % per_word:
             yield "packing", f"{shown} {what} do not fill words of {per_word} values"
 

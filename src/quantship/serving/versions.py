@@ -29,7 +29,10 @@ class Rules:
     pads_tiles: bool  # whether Marlin pads a shard that does not fill its tiles
     reads_transformers_5: bool
     skips_by_tensors: bool  # with no skip list, whether it looks at what is packed
-    replicates_towers: tuple[str, ...] = ()  # model types with --mm-encoder-tp-mode data
+    copies_towers: bool = False  # whether it has --mm-encoder-tp-mode data
+    parts_experts: bool = False  # whether it has --enable-expert-parallel
+    pools: bool = False  # whether we know how it converts classifiers and embedding models
+    only: tuple[str, ...] | None = None  # the model types that we know it for, if not all
     too_new: tuple[str, ...] = ()  # model types
     version: str = field(default="", compare=False)  # the one that was asked about
 
@@ -67,7 +70,9 @@ CURRENT = Rules(
     pads_tiles=True,
     reads_transformers_5=True,
     skips_by_tensors=True,
-    replicates_towers=("qwen2_vl", "qwen2_5_vl", "minicpmv"),
+    copies_towers=True,
+    parts_experts=True,
+    pools=True,
     version="0.35",
 )
 OLD = Rules(
@@ -90,7 +95,17 @@ OLD = Rules(
     pads_tiles=False,
     reads_transformers_5=False,
     skips_by_tensors=False,
-    too_new=("qwen3", "qwen3_moe", "qwen2_5_vl", "gemma3", "gemma3_text"),
+    only=(
+        *("llama", "mistral", "mixtral", "qwen2", "gemma", "gemma2", "phi3"),
+        *("qwen2_vl", "idefics3", "minicpmv"),
+    ),
+    too_new=(
+        *("qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"),
+        *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+        *("gemma3", "gemma3_text", "gemma4", "gemma4_text", "llama4", "llama4_text"),
+        *("glm4_moe", "gpt_oss", "granitemoehybrid", "lfm2", "minimax_m2", "ministral3"),
+        *("mistral3", "nemotron_h", "olmo3"),
+    ),
 )
 
 # By the config's `model_type`: the last release that served it.

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.errors import FailedError, refusal, refuse_any
-from quantship.model.families import REWRITABLE, family_of
+from quantship.model.kinds import REWRITABLE
 from quantship.model.old_tokenizers import planned_side_files, write_side_files
-from quantship.model.rewrites import rewrite
+from quantship.model.rewrites import PUBLISHED_TOWER, has_flat_tower, rewrite
 from quantship.serving.advice import describe_with_cost, problems_at
 from quantship.serving.repairs import Repair, Strategy, aligned_layout, repairs
 from quantship.serving.rules import ShardChecker
@@ -34,12 +34,18 @@ def resolve_options(options: Align, model: ModelInfo, followers: Sequence[Option
 
 
 def _choose(options: Align, model: ModelInfo, target: Target) -> tuple[ShardChecker, Repair]:
-    family_of(rewrite(model).model)
-    checker, sizes = ShardChecker(model, target.rules), target.tensor_parallel
+    rewritten = rewrite(model).model  # refuses an old model that has no equal
+    moves = (f"move the tower below {PUBLISHED_TOWER}",) if has_flat_tower(model) else ()
+    checker = ShardChecker(rewritten if moves else model, target.rules)
+    sizes = target.tensor_parallel
+    if checker.uncovered:
+        refuse_any(problems_at(checker, sizes))
+        cause = f"`align` cannot tell what to repair, since {checker.uncovered}"
+        raise refusal(cause, model.label, "Remove this step. `smoke` shows whether it serves.")
     group_size = 0 if options.group_size == "auto" else options.group_size
-    if found := repairs(checker, sizes, options.strategy, group_size):
+    if found := repairs(checker, sizes, options.strategy, group_size, moves):
         return checker, found[0]
-    if others := repairs(checker, sizes, group_size=0):
+    if others := repairs(checker, sizes, group_size=0, rewriting=moves):
         cause = (
             f"no repair fits `strategy: {options.strategy}` and `group_size: {options.group_size}`"
         )
@@ -47,7 +53,7 @@ def _choose(options: Align, model: ModelInfo, target: Target) -> tuple[ShardChec
             cause, remedy=f"Leave them out. `align` will then {describe_with_cost(others[0])}."
         )
     refuse_any(problems_at(checker, sizes))
-    cause = "it serves as it is, but its grouped `desc_act` layers cannot be rewritten"
+    cause = "it serves as it is, but its layers cannot be rewritten as asked"
     raise refusal(cause, model.label, "Remove this step.")
 
 

@@ -2,9 +2,7 @@
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.errors import FailedError
-from quantship.model.families import family_of
-from quantship.model.rewrites import rewrite
-from quantship.serving.advice import problems_at, verdict
+from quantship.serving.advice import UNKNOWN_REMEDY, problems_at, verdict
 from quantship.serving.rules import ShardChecker
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.options import Options, Target
@@ -21,9 +19,10 @@ def _sizes(target: Target) -> str:
 
 
 def check(options: CheckShards, model: ModelInfo, target: Target) -> CheckResult:
-    family_of(rewrite(model).model)  # the planner itself applies the rules to what is served
+    unknown = ShardChecker(model, target.rules).unknown  # the planner itself applies the rules
+    summary = f"{_sizes(target)}, with the verdict unknown" if unknown else _sizes(target)
     facts = target.model_dump(mode="json")
-    return CheckResult(model, options, _sizes(target), facts=facts, memory=tensor_memory(model))
+    return CheckResult(model, options, summary, facts=facts, memory=tensor_memory(model))
 
 
 def run(options: CheckShards, job: Job) -> Outcome:
@@ -46,7 +45,10 @@ def run(options: CheckShards, job: Job) -> Outcome:
     metrics["layers_cut"] = sum(
         n for layer, n in checker.layers.items() if can_shard(layer, checker)
     )
+    if checker.unknown:
+        notes.append(f"Whether it serves is unknown, since {checker.unknown}. {UNKNOWN_REMEDY}")
+        return Outcome(f"unknown at {_sizes(job.target)}", metrics, notes)
     return Outcome(f"splits at {_sizes(job.target)}", metrics, notes)
 
 
-STEP = Step("check-shards", 1, "check", CheckShards, check, run)
+STEP = Step("check-shards", 2, "check", CheckShards, check, run)

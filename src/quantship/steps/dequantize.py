@@ -1,8 +1,11 @@
 """dequantize: any supported quantized checkpoint as plain weights."""
 
 from collections import Counter
+from dataclasses import replace
 
 from quantship.checkpoint.description import ModelInfo, as_dense
+from quantship.model.catalog import mixtures_to_restack
+from quantship.model.stacks import restacked, restacked_weights
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.options import Dtype, Options, Target
 from quantship.steps.common.resources import tensor_memory
@@ -27,7 +30,7 @@ def check(options: Dequantize, model: ModelInfo, target: Target) -> CheckResult:
     dtype = options.dtype
     if dtype == "auto":
         dtype = "float16" if model.dtype == "float16" else "bfloat16"
-    dense = as_dense(model, dtype)
+    dense = restacked(as_dense(model, dtype), mixtures_to_restack(model))
     return CheckResult(
         dense,
         Dequantize(dtype=dtype),
@@ -42,8 +45,9 @@ def run(options: Dequantize, job: Job) -> Outcome:
     from quantship.checkpoint.writer import rewrite_checkpoint
 
     stored = job.given.open(job.progress)
-    dense = as_dense(stored.info, options.dtype)
-    digests = rewrite_checkpoint(job.output, dense, stored.dense().load, job.progress)
+    weights = replace(stored.dense(), info=as_dense(stored.info, options.dtype))
+    dense = restacked_weights(weights, mixtures_to_restack(stored.info))
+    digests = rewrite_checkpoint(job.output, dense.info, dense.load, job.progress)
     metrics = {"layers": _layers(stored.info), "dtype": options.dtype}
     return Outcome(_describe(stored.info, options.dtype), metrics, stored.notes, digests=digests)
 

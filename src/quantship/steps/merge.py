@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from quantship.checkpoint.conventions import find_embedding_and_head, tower
+from quantship.checkpoint.conventions import find_embedding_and_head, text_config, tower
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.errors import refusal
+from quantship.errors import RefusedError, refusal
+from quantship.evaluation.pooling import MODULES
 from quantship.lora import tokenizer
 from quantship.lora.adapter import CONFIG, WEIGHTS, find_adapter
+from quantship.lora.conversions import stored_linears
+from quantship.lora.heads import sentence_files, with_head
 from quantship.lora.recipe import Recipe, make_recipe
-from quantship.lora.trainers import QLoraConfig, base_warnings, find_base, read_record
+from quantship.lora.trainers import (
+    QLoraConfig,
+    base_warnings,
+    find_base,
+    read_record,
+    stacked_its_experts,
+)
+from quantship.model.catalog import mixtures_to_restack
+from quantship.model.kinds import class_name, task_of
+from quantship.model.stacks import restacked, restacked_weights
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.locations import InputFolder
 from quantship.steps.common.options import Choice, Dtype, OneOrMore, Options, Target, invalid
@@ -34,6 +48,12 @@ def _not_zero(weight: float) -> float:
     return weight
 
 
+def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(labels)) < len(labels):
+        raise invalid("`labels` names one label twice", "Give each score a name of its own.")
+    return labels
+
+
 class Adapter(Options):
     path: InputFolder
     weight: Annotated[float, AfterValidator(_not_zero)] = 1.0
@@ -49,13 +69,18 @@ class Merge(Options):
     base_quantization: Annotated[Literal["auto", "none", "nf4", "fp4", "int8"], Choice] = "auto"
     double_quantization: bool | None = None
     check_base: bool = True
+    task: Annotated[Literal["auto", "generate", "classify", "embed"], Choice] = "auto"
+    labels: Annotated[tuple[str, ...], AfterValidator(_distinct)] = ()
 
     unkeyed = frozenset({"check_base"})
 
 
 def _recipe(options: Merge, model: ModelInfo) -> Recipe:
     adapters = [(adapter.path, adapter.weight) for adapter in options.adapter]
-    return make_recipe(as_dense(model, options.dtype), adapters)
+    task = None if options.task == "auto" else options.task
+    folders = [folder for folder, _ in adapters]
+    base = restacked(as_dense(model, options.dtype), mixtures_to_restack(model))
+    return make_recipe(with_head(base, folders, task, options.labels), adapters)
 
 
 def _qlora_config(options: Merge, model: ModelInfo) -> QLoraConfig | None:
@@ -74,6 +99,15 @@ def _qlora_config(options: Merge, model: ModelInfo) -> QLoraConfig | None:
             raise refusal(cause, remedy="Choose one for them all, with `base_quantization`.")
     double = options.double_quantization
     return replace(how, double=double) if how and double is not None else how
+
+
+def _rounded_linears(options: Merge, model: ModelInfo) -> set[str] | None:
+    """What QLoRA rounded, if it left stacks of experts and their routers alone."""
+    has_experts = any("expert" in name or "moe." in name for name in model.tensors)
+    if has_experts and all(stacked_its_experts(adapter.path) for adapter in options.adapter):
+        with suppress(RefusedError):  # a model's own code holds its experts as the files do
+            return stored_linears(model)
+    return None
 
 
 def _onto(how: QLoraConfig | None, model: ModelInfo) -> str:
@@ -103,19 +137,52 @@ def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
         merged = replace(merged, side_files=tokenizer.with_tokenizer(merged.side_files, own))
         files = {name: folder / name for name in (CONFIG, *WEIGHTS) if (folder / name).exists()}
         label = f"adapter {number + 1}" if number else "adapter"
-        inputs |= {f"{label}/{name}": path for name, path in {**files, **own}.items()}
+        files |= {**own, **sentence_files(folder)}
+        inputs |= {f"{label}/{name}": path for name, path in files.items()}
     if rows > _vocabulary(model) and not any(tokenizer.tokenizer_files(a.path) for a in adapters):
         warnings.append("the vocabulary grew, but the adapter has no tokenizer for the new tokens")
+    head = _head(merged)
+    facts = head | ({"on_the_fly": asdict(how)} if how else {})
+    if how and _rounded_linears(options, model):
+        facts["experts_rounded"] = False
     return CheckResult(
         replace(merged, is_merged=True),
         options,
-        f"{listed(adapter.path.name for adapter in adapters)} onto {_onto(how, model)}, in {dtype}",
+        f"{listed(adapter.path.name for adapter in adapters)} onto {_onto(how, model)}, in {dtype}"
+        + (f", as {head['architecture']}" if head else ""),
         inputs=inputs,
-        facts={"on_the_fly": asdict(how)} if how else {},
-        warnings=warnings,
+        facts=facts,
+        warnings=[*warnings, *_head_warnings(options, model, merged)],
         memory=tensor_memory(model),
         disk=merged.size,
     )
+
+
+def _head(merged: ModelInfo) -> dict[str, Any]:
+    """What the merged model does, if that is not to generate."""
+    if (task := task_of(merged)) == "generate":
+        return {}
+    found: dict[str, Any] = {"task": task, "architecture": class_name(merged.config)}
+    if task == "classify":
+        found["labels"] = list(merged.config["id2label"].values())
+        found["problem_type"] = merged.config.get("problem_type")
+        found["pad_token_id"] = text_config(merged.config).get("pad_token_id")
+    return found
+
+
+def _head_warnings(options: Merge, base: ModelInfo, merged: ModelInfo) -> Iterator[str]:
+    task, head = task_of(merged), _head(merged)
+    if task == "embed" != task_of(base) and MODULES not in merged.side_files:
+        guessed = ". If it was trained to generate, set `task: generate`"
+        yield (
+            f"the result embeds, and with no {MODULES} vLLM will use a row's last token"
+            + (guessed if options.task == "auto" else "")
+        )
+    if task == "classify" and head["pad_token_id"] is None:
+        yield (
+            "no padding token is recorded, so transformers will score only one row at a time. "
+            "Save the tokenizer beside the adapter"
+        )
 
 
 def _vocabulary(model: ModelInfo) -> int:
@@ -126,8 +193,9 @@ def _vocabulary(model: ModelInfo) -> int:
 def base_as_trained(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel:
     from quantship.lora.merging import as_trained
 
-    how = _qlora_config(options, stored)
-    return as_trained(base, how) if how else base
+    if how := _qlora_config(options, stored):
+        return as_trained(base, how, _rounded_linears(options, stored))
+    return restacked_weights(base, mixtures_to_restack(stored))
 
 
 def fine_tune_and_base(
@@ -150,7 +218,7 @@ def run(options: Merge, job: Job) -> Outcome:
     base = base_as_trained(options, stored.info, stored.dense())
     notes = list(verify(base, recipe))
 
-    carried = stored.info.side_files
+    carried = recipe.model.side_files
     own = [tokenizer.tokenizer_files(adapter.path) for adapter in options.adapter]
     taken, differences = tokenizer.changed_tokenizer(carried, own)
     model = replace(recipe.model, side_files=tokenizer.with_tokenizer(carried, taken))
@@ -176,6 +244,7 @@ def run(options: Merge, job: Job) -> Outcome:
         "dtype": options.dtype,
         "update_lost": rounding.share_lost,
         "tokenizer": "adapter" if taken else "base",
+        **_head(recipe.model),
     }
     summary = f"{landed.total()} adapter tensors onto {onto}"
     return Outcome(summary, metrics, [*stored.notes, *notes], digests=digests)

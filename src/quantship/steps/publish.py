@@ -20,9 +20,12 @@ from quantship.storage import releases
 from quantship.storage.card import BASE_CARD, CARD, model_card
 from quantship.storage.destinations import open_destination
 from quantship.storage.destinations.base import FORMAT, LATEST, Destination
+from quantship.storage.destinations.bucket import Bucket
 from quantship.storage.digests import Digests, Listing
 from quantship.system.files import write_json
 from quantship.system.machine import package_versions
+
+_STREAMED = "To serve from a bucket, vLLM must be installed as `vllm[runai]`."
 
 
 class Publish(Options):
@@ -36,10 +39,25 @@ class Publish(Options):
 
 
 def check(options: Publish, model: ModelInfo, target: Target) -> CheckResult:
-    open_destination(options.to, private=options.private).check()
+    (to := open_destination(options.to, private=options.private)).check()
     facts = target.model_dump(mode="json")
     written = {options.to: model.size} if isinstance(options.to, Path) else {}
-    return CheckResult(model, options, f"to {options.to}", facts=facts, disk_elsewhere=written)
+    return CheckResult(
+        model,
+        options,
+        f"to {options.to}",
+        facts=facts,
+        warnings=_streaming_warnings(model, target) if isinstance(to, Bucket) else (),
+        disk_elsewhere=written,
+    )
+
+
+def _streaming_warnings(model: ModelInfo, target: Target) -> list[str]:
+    return [
+        f"vLLM reads no headers from a bucket, and so will not load it from there ({problem}). "
+        "Serve a downloaded copy, or quantize it again."
+        for problem in ShardChecker(model, target.rules).streaming_problems()[:1]
+    ]
 
 
 def serve_line(to: Destination, manifest: Mapping[str, Any], as_latest: bool = True) -> str:
@@ -47,10 +65,17 @@ def serve_line(to: Destination, manifest: Mapping[str, Any], as_latest: bool = T
     return shlex.join(["vllm", "serve", *place, *manifest["serve_flags"]])
 
 
+def is_proved(manifest: Mapping[str, Any]) -> bool:
+    """Whether `smoke` served the version with the flags of its serve line."""
+    return bool(manifest.get("serve_proved"))
+
+
 def _outcome(to: Destination, manifest: Mapping[str, Any]) -> Outcome:
     version = manifest["version"]
-    metrics = {"version": version, "location": to.location(version)}
-    return Outcome(f"{version} is {LATEST}", metrics | {"serve": serve_line(to, manifest)})
+    metrics: dict[str, Any] = {"version": version, "location": to.location(version)}
+    metrics |= {"serve": serve_line(to, manifest), "serve_proved": is_proved(manifest)}
+    notes = [_STREAMED] if isinstance(to, Bucket) else []
+    return Outcome(f"{version} is {LATEST}", metrics, notes)
 
 
 def recall(
@@ -73,12 +98,25 @@ def recall(
     return None
 
 
-def _serve_flags(job: Job, source: Path) -> list[str]:
+def _smoke_flags(job: Job) -> list[str] | None:
+    """The flags with which a `smoke` step served these very bytes, at the largest size."""
+    trials = [
+        gate.record["metrics"]
+        for gate in job.ancestors
+        if gate.record["uses"] == "smoke" and gate.given.digest == job.given.digest
+    ]
+    trials = [metrics for metrics in trials if "serve_flags" in metrics]
+    best = max(trials, key=lambda metrics: metrics["tensor_parallel"], default=None)
+    return list(best["serve_flags"]) if best else None
+
+
+def _rule_flags(job: Job, source: Path) -> list[str]:
+    """The flags that the rules call for, at the smallest target size."""
     ranks = job.target.tensor_parallel[0]
-    flags = ["--served-model-name", job.name, "--tensor-parallel-size", str(ranks)]
+    flags = ["--tensor-parallel-size", str(ranks)]
     try:
         return flags + ShardChecker(describe(local_folder(source)), job.target.rules).flags(ranks)
-    except RefusedError:  # a layout that we do not know
+    except RefusedError:  # tensors are missing, which this step does not judge
         return flags
 
 
@@ -103,6 +141,7 @@ def run(options: Publish, job: Job) -> Outcome:
     if (source / BASE_CARD).exists():  # it was published before, and the other card is ours
         files[BASE_CARD] = source / BASE_CARD
     listing = {name: job.digests.entry(file, job.progress) for name, file in files.items()}
+    proved = _smoke_flags(job)
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "name": job.name,
@@ -110,7 +149,8 @@ def run(options: Publish, job: Job) -> Outcome:
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "key": job.key,
         "checkpoint": job.given.digest,
-        "serve_flags": _serve_flags(job, source),
+        "serve_flags": ["--served-model-name", job.name, *(proved or _rule_flags(job, source))],
+        "serve_proved": bool(proved),
         "model": job.model,
         "git": job.git,
         "target": job.target.model_dump(mode="json"),

@@ -1,7 +1,7 @@
 """quantize: calibrate, solve and pack."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, Self
@@ -10,9 +10,9 @@ from pydantic import Field, model_validator
 
 from quantship.checkpoint.description import ModelInfo, as_dense, with_method
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.packed import PER_CHANNEL, Scheme
 from quantship.errors import Problem, refuse_any
-from quantship.model.families import Family, family_of
+from quantship.model.catalog import structure_of
 from quantship.quantization.engines import ENGINES
 from quantship.quantization.layout import quantized_layout
 from quantship.quantization.memory import (
@@ -22,12 +22,17 @@ from quantship.quantization.memory import (
     guidance_memory,
     written_tokens,
 )
-from quantship.serving.rules import ShardChecker, layer_problems
+from quantship.serving.architectures import ARCHITECTURES
+from quantship.serving.layers import Layer
+from quantship.serving.rules import ShardChecker, repacked
 from quantship.serving.versions import GROUP_SIZES
+from quantship.steps.check_shards import CheckShards
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.options import Choice, Device, OneOrMore, Options, Target, invalid
 from quantship.steps.common.resources import INTERPRETER_BYTES, block_memory, gpus_for
 from quantship.steps.common.sampling import Sampling, check_rows, encode_rows, sampled
+from quantship.steps.publish import Publish
+from quantship.steps.smoke import Smoke
 from quantship.system.machine import gpu_count, total_memory
 from quantship.system.text import size_text
 
@@ -60,8 +65,25 @@ class Quantize(Options):
         return self
 
 
+def resolve_options(options: Quantize, model: ModelInfo, followers: Sequence[Options]) -> Quantize:
+    """Skip experts that vLLM cannot load packed, if the spec goes on to serve them."""
+    is_served = any(isinstance(later, CheckShards | Smoke | Publish) for later in followers)
+    if is_served and _has_unloadable_experts(model) and "experts" not in options.skip:
+        return options.model_copy(update={"skip": (*options.skip, "experts")})
+    return options
+
+
+def _has_unloadable_experts(model: ModelInfo) -> bool:
+    architecture = ARCHITECTURES.get(str(model.config.get("model_type")))
+    return bool(architecture and architecture.packed_experts == "none")
+
+
+def _scheme(options: Quantize) -> Scheme:
+    return Scheme(options.bits, int(options.group_size), bool(options.symmetric))
+
+
 def _layout(options: Quantize, model: ModelInfo) -> ModelInfo:
-    scheme = Scheme(options.bits, int(options.group_size), bool(options.symmetric))
+    scheme = _scheme(options)
     layout = quantized_layout(model, WRITABLE[str(options.format)], scheme, options.skip)
     return with_method(layout, str(options.method))
 
@@ -119,43 +141,89 @@ def _conflicts(options: Quantize, model: ModelInfo) -> Iterator[Problem]:
         yield Problem(f"`engine: {engine.name}` needs {need}", remedy=remedy)
 
 
-def _with_group_size(options: Quantize, model: ModelInfo, target: Target) -> Quantize:
-    """`auto` is the largest group that serves at every target size, on the fast kernels if any
-    does. Failing that it is the largest that fits whole layers, and `align` has to pad them.
+def _candidates(asked: Quantize) -> Iterator[Quantize]:
+    """Yield each way to settle what the spec leaves open, the usual one first."""
+    usual = _with_defaults(asked)
+    formats = [usual.format] if asked.format else [usual.format, "compressed-tensors"]
+    storages = [(format, usual.symmetric) for format in formats]
+    if asked.symmetric is None and asked.engine not in ENGINES:
+        storages.append((formats[-1], True))
+    for format, symmetric in dict.fromkeys(storages):
+        for size in GROUP_SIZES if asked.group_size == "auto" else (asked.group_size,):
+            update = {"format": format, "symmetric": symmetric, "group_size": size}
+            yield usual.model_copy(update=update)
+
+
+def _settled(asked: Quantize, model: ModelInfo, target: Target) -> tuple[Quantize, ModelInfo]:
+    """Choose the format and group size, and describe the result.
+
+    That is the usual format unless only another serves, and the largest group that serves at every
+    target size, on the fast kernels if any does. Failing that it is the largest that fits whole
+    layers, and `align` has to pad them.
     """
-    faults = {}
-    for size in GROUP_SIZES if options.group_size == "auto" else (options.group_size,):
-        layout = _layout(options.model_copy(update={"group_size": size}), model)
-        checker, sizes = ShardChecker(layout, target.rules), target.tensor_parallel
-        found = [layer for layer in checker.layers if layer_problems([layer], sizes, target.rules)]
-        faults[size] = (
-            layer_problems(checker.layers, [1], target.rules),
-            any(layer.kind == "attention" for layer in found),
+    usual, *others = _candidates(asked)
+    layout = _layout(usual, model)
+    checker, sizes = ShardChecker(layout, target.rules), target.tensor_parallel
+    shapes = {packing.shape: name for name, packing in reversed(list(layout.packed.items()))}
+
+    def layers(options: Quantize) -> list[Layer]:
+        return [repacked(x, str(options.format), _scheme(options)) for x in checker.layers]
+
+    def misfits(options: Quantize) -> list[Problem]:
+        """The faults of whole layers, for which the files could not even be written."""
+        if not checker.uncovered:
+            found = checker.layer_problems(layers(options), [1])
+            return [problem for problem in found if problem.code in ("group", "packing")]
+        format, scheme = str(options.format), _scheme(options)
+        return [p for shape, name in shapes.items() for p in _misfits(name, shape, format, scheme)]
+
+    def faults(options: Quantize) -> tuple[bool, ...]:
+        own = layers(options)
+        found = {p.place for p in checker.layer_problems(own, sizes) if p.code != "packed-experts"}
+        return (
+            bool(misfits(options)),
+            any(p.code == "format" for p in checker.layer_problems(own, [1])),
+            any(x.module in found and x.kind not in checker.architecture.widths for x in own),
             bool(found),
-            any("experts" in reason for ranks in sizes for reason in checker.slow_kernels(ranks)),
+            (options.format, options.symmetric) != (usual.format, usual.symmetric),
+            any(checker.parts_experts(own, ranks) for ranks in sizes),
+            any("experts" in why for ranks in sizes for why in checker.slow_kernels(ranks, own)),
         )
-        if not any(faults[size]):
-            break
-    best = min(faults, key=lambda size: tuple(map(bool, faults[size])))
+
+    best = min([usual, *others], key=faults)
     remedy = "Leave `group_size` out, or put `- uses: align` above this step to pad the MLP."
-    refuse_any(replace(problem, remedy=remedy) for problem in faults[best][0][:1])
-    return options.model_copy(update={"group_size": best})
+    if checker.uncovered:
+        remedy = "Leave `group_size` out, set it to -1, or add this layer to `skip`."
+    refuse_any(replace(problem, remedy=remedy) for problem in misfits(best)[:1])
+    return best, layout if best is usual else _layout(best, model)
+
+
+def _misfits(name: str, shape: tuple[int, ...], format: str, scheme: Scheme) -> Iterator[Problem]:
+    """Yield the reasons that a whole layer cannot be packed, in a model of any type."""
+    (outputs, inputs), group, per_word = shape, scheme.group_size, 32 // scheme.bits
+    if group != PER_CHANNEL and inputs % group:
+        yield Problem(f"{inputs} inputs are not a multiple of the group size {group}", name)
+    if inputs % per_word:
+        yield Problem(f"{inputs} inputs do not fill words of {per_word} values", name)
+    if outputs % per_word and not (format == "compressed-tensors" and scheme.symmetric):
+        yield Problem(f"{outputs} outputs do not fill words of {per_word} values", name)
 
 
 def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
-    family, warnings = family_of(model), []
+    structure, warnings = structure_of(model), []
     if options.method == "rtn" and options.calibration:
         warnings.append("`method: rtn` does not use `calibration`")
-    options = _with_defaults(options)
-    refuse_any(_conflicts(options, model))
-    options = _with_group_size(options, model, target)
-    quantized, inputs = _layout(options, model), {}
+    refuse_any(_conflicts(_with_defaults(options), model))
+    (options, quantized), inputs = _settled(options, model, target), {}
+    if _has_unloadable_experts(model) and "experts" in options.skip:
+        warnings.append("its experts stay in 16 bits, since vLLM does not load them as integers")
     if options.calibration:
         inputs = check_rows(options.calibration, "calibration", model, options.trust_remote_code)
     gpus = gpus_for(options.device, _workers(options))
-    memory, disk, installs = block_memory(model, family, copies=3), quantized.size, {}
+    memory, disk, installs = block_memory(model, copies=3), quantized.size, {}
     if options.calibration and _is_solved_here(options):
-        dense, tokens = as_dense(model, model.dtype), _most_tokens(options.calibration, family)
+        dense = as_dense(model, model.dtype)
+        tokens = _most_tokens(options.calibration, has_towers=bool(structure.towers))
         memory = _memory(options, dense, tokens, on_gpu=gpus.count > 0)
         disk *= 4 if options.effort == "max" else 2  # each walk's result, and its journal
         if options.effort == "max" and gpus.count:
@@ -178,11 +246,11 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
     )
 
 
-def _most_tokens(sampling: Sampling, family: Family) -> int:
+def _most_tokens(sampling: Sampling, has_towers: bool) -> int:
     """An upper bound that reads no row. Plain text has at least a byte for each token."""
     most, file = sampling.samples * sampling.max_length, sampling.data
     is_plain = file.suffix.lower() in (".jsonl", ".json", ".csv", ".tsv", ".txt")
-    return min(most, file.stat().st_size) if is_plain and not family.towers else most
+    return min(most, file.stat().st_size) if is_plain and not has_towers else most
 
 
 def _memory(options: Quantize, dense: ModelInfo, tokens: int, on_gpu: bool) -> int:
@@ -237,4 +305,4 @@ def run(options: Quantize, job: Job) -> Outcome:
     return Outcome(summary, metrics, done.notes, done.digests)
 
 
-STEP = Step("quantize", 2, "transform", Quantize, check, run)
+STEP = Step("quantize", 3, "transform", Quantize, check, run, resolve_options=resolve_options)

@@ -19,7 +19,9 @@ from pydantic import (
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.rows import Row, check_tokenizable, require_tokenizer
 from quantship.errors import FailedError, Problem, refusal, refuse_any
-from quantship.model.families import family_of
+from quantship.evaluation.kinds import IN_PROSE, Output, labels_of, output_of
+from quantship.evaluation.pooling import read_pooling
+from quantship.model.catalog import structure_of
 from quantship.serving import VLLM
 from quantship.serving.advice import problems_at
 from quantship.serving.cpu_plugin import VLLM_VERSION
@@ -38,6 +40,8 @@ CPU_NOTE = (
     "vLLM's own, but its CUDA kernels were not tested."
 )
 _MISREAD = "vLLM reads these files differently. Check its version, and the quantization config."
+_MISPOOLED = f"{_MISREAD} It pools only by the first token, the last or the mean."
+_ONLY_FOR_TEXT = ("max_tokens", "stop", "no_loops", "max_logprob_gap")
 
 
 def _words(value: Any) -> Any:
@@ -69,6 +73,7 @@ class Require(Options):
     stop: bool = True
     no_loops: bool = True
     max_logprob_gap: PositiveFloat = 0.15
+    max_output_gap: PositiveFloat = 0.15  # in its place, for scores and embeddings
 
 
 class Smoke(Options):
@@ -87,10 +92,15 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     if not options.command and not target.is_release(VLLM_VERSION):
         cause = f"the target is vLLM {target.vllm}, and quantship installs only {VLLM_VERSION}"
         raise refusal(cause, remedy=f"Give this step a `command` that runs vLLM {target.vllm}.")
-    family_of(model)
+    structure_of(model)  # vLLM's numbers are compared with those of our own run
+    refuse_any(_inapplicable(options, model, output := output_of(model)))
+    if output == "embedding":
+        read_pooling(model)
     require_tokenizer(model)
     images = {f"image {n}": p.image for n, p in enumerate(options.prompts, 1) if p.image}
     check_tokenizable([Row(name, images=(image,)) for name, image in images.items()], model)
+    if output != "tokens" and (options.system or images):  # these are sent as chats
+        check_tokenizable([Row("prompts", messages=({"role": "user"},))], model)
     gpus = gpu_count()
     if gpus and not options.command:  # the locked vLLM is built for CUDA 13, whatever our torch is
         require_driver(13, f"vLLM {VLLM_VERSION}", "Or give this step a `command` for your vLLM.")
@@ -116,15 +126,38 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     )
 
 
-def _disagreements(require: Require, logprob_gaps: Mapping[str, float]) -> Iterator[Problem]:
-    """Apply `max_logprob_gap` to each probe, so that a failure names its prompt."""
-    for probe, gap in logprob_gaps.items():
-        for gate in failed_gates(require, {"logprob_gap": gap}):
+def _inapplicable(options: Smoke, model: ModelInfo, output: Output) -> Iterator[Problem]:
+    """Yield a problem for each option that was given, and means nothing for this kind of model."""
+    kind, require = IN_PROSE[output], options.require
+    given = options.model_fields_set | {n for n in require.model_fields_set if getattr(require, n)}
+    for name in ("max_output_gap",) if output == "tokens" else _ONLY_FOR_TEXT:
+        if name in given:
+            yield Problem(f"`{name}` does not apply to {kind}", remedy="Remove it.")
+    for expect in (prompt.expect for prompt in options.prompts if prompt.expect):
+        if output in ("scores", "embedding"):
+            yield Problem(f"`expect: {expect}` does not apply to {kind}", remedy="Remove it.")
+        elif output != "tokens" and expect not in (labels := labels_of(model)):
+            remedy = f"Its labels are {listed(labels, most=12)}. `merge` can name them: `labels`."
+            yield Problem(f"`expect: {expect}` is no label of this classifier", remedy=remedy)
+
+
+def _disagreements(
+    require: Require, output: Output, gaps: Mapping[str, float]
+) -> Iterator[Problem]:
+    """Apply the limit on the gap to each probe, so that a failure names its prompt."""
+    for probe, gap in gaps.items():
+        if output == "tokens":
+            metric, remedy = "logprob_gap", _MISREAD
             cause = f"vLLM's log-probabilities differ from ours by {gap:.3f} a token"
-            yield Problem(f"{cause}, over {gate.limit}", probe, _MISREAD)
+        else:
+            metric, remedy = "output_gap", _MISPOOLED if output == "embedding" else _MISREAD
+            cause = f"vLLM's result differs from ours by {gap:.3f} of its size"
+        for gate in failed_gates(require, {metric: gap}):
+            yield Problem(f"{cause}, over {gate.limit}", probe, remedy)
 
 
 def run(options: Smoke, job: Job) -> Outcome:
+    from quantship.serving.pooling import run_pooling_test
     from quantship.serving.probes import Question
     from quantship.serving.server import Server, ServerOptions, running_server
     from quantship.serving.smoke import SmokeTest, run_smoke_test
@@ -136,16 +169,20 @@ def run(options: Smoke, job: Job) -> Outcome:
         return running_server(checkpoint.path, chosen, job.scratch, job.progress)
 
     questions = [Question(p.ask, p.expect, p.image, options.system) for p in options.prompts]
-    test = SmokeTest(questions, options.max_tokens, options.require.stop, options.require.no_loops)
-    found = run_smoke_test(checkpoint, test, start_server, job.scratch, job.progress)
+    require, output = options.require, output_of(checkpoint.info)
+    if output == "tokens":
+        test = SmokeTest(questions, options.max_tokens, require.stop, require.no_loops)
+        found = run_smoke_test(checkpoint, test, start_server, job.scratch, job.progress)
+    else:
+        found = run_pooling_test(checkpoint, questions, start_server, job.scratch, job.progress)
     untried = [size for size in job.target.tensor_parallel if size != ranks]
     metrics = {**found.metrics, "tensor_parallel": ranks, "not_served_at": untried}
-    if problems := [*_disagreements(options.require, found.logprob_gaps), *found.problems]:
+    if problems := [*_disagreements(require, output, found.gaps), *found.problems]:
         raise FailedError(*problems, metrics=metrics)
 
     version, on_cpu = metrics["vllm"], metrics["cpu_reference_kernels"]
-    notes = [CPU_NOTE] if on_cpu else []
-    if options.require.no_loops:
+    notes = [CPU_NOTE, *found.notes] if on_cpu else list(found.notes)
+    if require.no_loops and output == "tokens":
         notes += [
             f"The {name} prompt got a loop, but its rewording did not."
             for name in metrics["looped"]
@@ -154,9 +191,8 @@ def run(options: Smoke, job: Job) -> Outcome:
         notes.append(f"It was not served at tensor parallel {listed(larger)}.")
     if not job.target.is_release(version.partition("+")[0]):
         notes.append(f"It was served by vLLM {version}, but the target is {job.target.vllm}.")
-    summary = (
-        f"vLLM {version} answered {len(metrics['replies'])} prompts at tensor parallel {ranks}"
-    )
+    verb = {"tokens": "answered", "embedding": "embedded"}.get(output, "scored")
+    summary = f"vLLM {version} {verb} {len(metrics['replies'])} prompts at tensor parallel {ranks}"
     return Outcome(summary, metrics, notes)
 
 

@@ -15,7 +15,9 @@ _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_t
 _SHOWN = (
     *("merged_onto", "changes", "method", "format", "bits", "group_size", "kl", "top1"),
     *("perplexity", "reference_perplexity", "retention", "regression", "vllm", "logprob_gap"),
+    *("architecture", "cosine", "score_error", "rank_correlation", "output_gap"),
 )
+_PIPELINES = {"classify": "text-classification", "embed": "feature-extraction"}
 
 
 def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
@@ -26,6 +28,9 @@ def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
         "tags": ["quantship", "vllm"],
         **_inherited(base_card),
     }
+    for step in manifest["steps"].values():  # a merge may have changed what the base does
+        if pipeline := _PIPELINES.get(step["metrics"].get("task")):
+            header["pipeline_tag"] = pipeline
     if not Path(base).is_absolute():
         header["base_model"] = base.partition("@")[0]
     lines = [
@@ -43,7 +48,7 @@ def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
         shown = [f"{name} {value_text(metrics[name])}" for name in _SHOWN if name in metrics]
         lines.append(f"| {id} | {'; '.join(shown) or 'passed'} |")
         notes += [f"- {id}: {note}" for note in step["notes"]]
-    if "smoke" not in (step["uses"] for step in manifest["steps"].values()):
+    if not manifest["serve_proved"]:
         notes.append("- It was not served by vLLM before it was published.")
     lines += ["", *notes, "", "manifest.json has every option, input digest and metric."]
     if base_card:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from quantship.checkpoint.formats.awq import AWQ
 from quantship.checkpoint.formats.bitsandbytes import BITSANDBYTES
 from quantship.checkpoint.formats.compressed_tensors import COMPRESSED_TENSORS
 from quantship.checkpoint.formats.gptq import GPTQ
+from quantship.checkpoint.formats.mxfp4 import MXFP4
 from quantship.checkpoint.formats.scaled import FP8, INT8
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import Candidate, Format, Packing, WritableFormat
@@ -17,16 +18,17 @@ from quantship.errors import RefusedError, refusal
 from quantship.system.text import listed
 
 FORMATS: dict[str, Format] = {
-    format.name: format for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, BITSANDBYTES)
+    format.name: format
+    for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, BITSANDBYTES, MXFP4)
 }
 WRITABLE = {name: format for name, format in FORMATS.items() if isinstance(format, WritableFormat)}
 _REMEDY = f"Start from a 16-bit model, or from a whole one in: {', '.join(FORMATS)}."
 
-# bitsandbytes hangs its tensors below the weight, as in `q_proj.weight.absmax`.
-_MODULE_AND_PART = re.compile(r"(.*?)\.(weight\..+|[^.]+)$")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _PACKED_PART = re.compile(
     r"qweight|qzeros|g_idx|codebooks|weight[._].*(packed|scale|absmax).*|weight_g_idx|SCB"
 )
+_BIAS = re.compile(r"bias|\w+_proj_bias")  # a linear's, or a stack of experts'
 
 
 def recognize(
@@ -39,24 +41,28 @@ def recognize(
     _refuse_unknown_method(declared, place)
     modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        if match := _MODULE_AND_PART.match(name):
-            modules[match[1]][match[2]] = tensor
+        # bitsandbytes hangs its tensors below the weight, as in `q_proj.weight.absmax`.
+        at = name.find(".weight.") if ".weight." in name else name.rfind(".")
+        if at >= 0:
+            modules[name[:at]][name[at + 1 :]] = tensor
 
     packed: dict[str, Packing] = {}
-    seen: dict[object, Packing] = {}  # layers repeat, and a peek at a hub model costs a request
+    # Layers repeat, and a peek at a hub model costs a request. A header's equal tensors are one
+    # object, which is far quicker to hash by its id.
+    seen: dict[object, Packing | None] = {}
     for module, parts in modules.items():
-        if not _looks_packed(parts):
-            continue
-        kind = (re.sub(r"\d+\.", "", module), frozenset(parts.items()))
+        kind = (module.translate(_NO_DIGITS), module[-1:], *parts, *map(id, parts.values()))
         if kind not in seen:
             candidate = Candidate(parts, declared, partial(_peek_part, peek, module))
             try:
-                seen[kind] = _identify(candidate)
+                seen[kind] = _identify(candidate) if _looks_packed(parts) else None
             except RefusedError as error:
                 problems = (p.within(f"{place}: {module}") for p in error.problems)
                 raise RefusedError(*problems) from None
-        packed[module] = seen[kind]
-    return packed, tuple(dict.fromkeys(_disagreements(packed, declared)))
+        if packing := seen[kind]:
+            packed[module] = packing
+    kinds = [packing for packing in seen.values() if packing]
+    return packed, tuple(dict.fromkeys(_disagreements(kinds, declared)))
 
 
 def _refuse_unknown_method(declared: Mapping[str, Any], place: str) -> None:
@@ -80,10 +86,11 @@ def _looks_packed(parts: Mapping[str, TensorInfo]) -> bool:
 
 
 def _identify(candidate: Candidate) -> Packing:
+    weights = {part for part in candidate.parts if not _BIAS.fullmatch(part)}
     for format in FORMATS.values():
         packing = format.recognize(candidate)
         # A part that the format does not account for could change what the others mean.
-        if packing and candidate.parts.keys() - {"bias"} == set(packing.parts):
+        if packing and weights == set(packing.parts):
             return packing
     stored = listed((f"{p} {t.dtype}{list(t.shape)}" for p, t in candidate.parts.items()), most=8)
     raise refusal(
@@ -92,11 +99,11 @@ def _identify(candidate: Candidate) -> Packing:
     )
 
 
-def _disagreements(packed: Mapping[str, Packing], declared: Mapping[str, Any]) -> Iterator[str]:
+def _disagreements(packed: Sequence[Packing], declared: Mapping[str, Any]) -> Iterator[str]:
     method = declared.get("quant_method")
     if declared and not packed:
         yield f"the config declares {method or 'a'} quantization, but no tensor is quantized"
-    for packing in packed.values():
+    for packing in packed:
         if not declared:
             yield f"the tensors are {packing.format}, but the config declares no quantization"
         elif method and str(method).lower() not in FORMATS[packing.format].methods:

@@ -106,7 +106,7 @@ def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
         "bits": 4,
         "group_size": scheme.group_size,
         "zero_point": True,  # a symmetric grid stores its zero points too
-        "modules_to_not_convert": list(selection.dense),
+        "modules_to_not_convert": ["lm_head", *selection.dense],
     }
 
 

@@ -9,7 +9,6 @@ weight_g_idx       int32  the group of each input, with `actorder: group`
 
 from __future__ import annotations
 
-import re
 import struct
 from typing import Any
 
@@ -26,6 +25,7 @@ from quantship.checkpoint.packed import (
     Selection,
     WritableFormat,
     infer_group_size,
+    name_pattern,
 )
 from quantship.system.lazy import torch
 
@@ -110,7 +110,7 @@ def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": [rf"re:(.*\.)?{re.escape(name)}(\..*)?$" for name in selection.dense],
+        "ignore": [f"re:{name_pattern(name)}" for name in ("lm_head", *selection.dense)],
     }
 
 

@@ -8,7 +8,6 @@ g_idx    int32  the group of each input
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
@@ -23,6 +22,7 @@ from quantship.checkpoint.packed import (
     Selection,
     WritableFormat,
     infer_group_size,
+    name_pattern,
 )
 from quantship.system.lazy import torch
 
@@ -116,20 +116,13 @@ def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
 
 
 def _exceptions(selection: Selection) -> dict[str, Any]:
-    """vLLM goes by the tensors. Other loaders take a list for every block, or patterns."""
-    if not selection.skipped:
+    """transformers reads the list, SGLang the patterns, and vLLM both."""
+    if not selection.packed:
         return {}
-    packed, skipped = (
-        {name.split(".", 2)[2] for name in names} for names in (selection.packed, selection.skipped)
-    )
-    patterns: dict[str, Any]
-    patterns = {"dynamic": {rf"-:.*\.{re.escape(name)}$": {} for name in selection.skipped}}
-    if selection.towers or selection.routers:  # a list's names would match theirs too
-        return patterns
-    if packed.isdisjoint(skipped):
-        return {"modules_in_block_to_quantize": [[name] for name in sorted(packed)]}
-    # transformers ignores the patterns, but matches a list's entries by their ending.
-    return {"modules_in_block_to_quantize": [[name] for name in selection.packed], **patterns}
+    return {
+        "modules_in_block_to_quantize": [[name] for name in selection.packed],
+        "dynamic": {f"-:{name_pattern(name)}": {} for name in selection.dense},
+    }
 
 
 GPTQ = WritableFormat(

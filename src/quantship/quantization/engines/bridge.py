@@ -16,7 +16,7 @@ from quantship.checkpoint.reader import Checkpoint, DenseModel
 from quantship.checkpoint.writer import write_checkpoint
 from quantship.errors import FailedError, Problem, TransientError, is_out_of_memory
 from quantship.model.batches import TokenRow
-from quantship.model.families import family_of
+from quantship.model.catalog import structure_of
 from quantship.model.hardware import Cpu
 from quantship.progress import Progress
 from quantship.quantization.engines import Engine
@@ -95,8 +95,8 @@ def _visible(device: str) -> dict[str, str]:
 
 
 def read_result(result: Checkpoint, planned: ModelInfo) -> Iterator[PackedBlock]:
-    blocks = family_of(planned).blocks
-    for index, modules in enumerate(packed_by_block(planned)):
+    structure = structure_of(planned)
+    for index, modules in enumerate(packed_by_block(planned, planned)):
         solved = SolvedBlock()
         for module in modules:
             packing, wanted = result.info.packed.get(module), planned.packed[module]
@@ -106,6 +106,6 @@ def read_result(result: Checkpoint, planned: ModelInfo) -> Iterator[PackedBlock]
             weight = WRITABLE[packing.format].unpack(result.parts(module), packing, print)
             solved.packed[module,] = weight.map(lambda tensor: tensor[None])
         for name in planned.tensors:  # norms and biases, which AWQ has rescaled
-            if name.startswith(f"{blocks}.{index}.") and name.endswith((".weight", ".bias")):
+            if structure.block_of(name) == index and name.endswith((".weight", ".bias")):
                 solved.rescaled[name] = result.read(name)
         yield solved.pack(planned, Cpu())

@@ -1,8 +1,11 @@
 """What steps need of the machine. Memory figures are rough upper estimates, for `plan`."""
 
+import math
+
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.errors import refusal
-from quantship.model.families import Family
+from quantship.model.catalog import structure_of
+from quantship.model.sizes import block_sizes, table_shape
 from quantship.steps.common.contract import Gpus
 from quantship.system.machine import VISIBLE, gpus_to_plan_with, most_for_one_step
 
@@ -11,17 +14,23 @@ INTERPRETER_BYTES = 600 * 2**20  # Python with torch loaded
 
 def tensor_memory(model: ModelInfo) -> int:
     """The memory of a step that holds a few float32 copies of one tensor."""
-    largest = max(tensor.count for tensor in as_dense(model, model.dtype).tensors.values())
+    # Not by way of `as_dense`, which takes a second for a large mixture. MXFP4 packs whole stacks.
+    is_stacked = any(packing.format == "mxfp4" for packing in model.packings)
+    tensors = (as_dense(model, model.dtype) if is_stacked else model).tensors
+    unpacked = (math.prod(packing.shape) for packing in model.packings)
+    largest = max([max(tensor.count for tensor in tensors.values()), *unpacked])
     return INTERPRETER_BYTES + 10 * largest
 
 
-def block_memory(model: ModelInfo, family: Family, copies: int) -> int:
+def block_memory(model: ModelInfo, copies: int) -> int:
     """For a step that holds float32 copies of one block, or of the embedding."""
-    tensors = as_dense(model, model.dtype).tensors
-    block = sum(t.count for name, t in tensors.items() if name.startswith(f"{family.blocks}.0."))
-    return INTERPRETER_BYTES + 4 * copies * max(
-        block, tensors[f"{family.embedding}.weight"].count // 2
-    )
+    dense, structure = as_dense(model, model.dtype), structure_of(model)
+    table = math.prod(table_shape(model, structure))
+    sizes = block_sizes(dense, structure)
+    held = max(*sizes, table // 2)
+    if structure.stateful:  # its embeddings stay, since its decoder runs again for each block
+        held += (sum(tensor.count for tensor in dense.tensors.values()) - sum(sizes)) // 2
+    return INTERPRETER_BYTES + 4 * copies * held
 
 
 def gpus_for(device: str, workers: int | None = 1) -> Gpus:

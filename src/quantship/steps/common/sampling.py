@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.rows import Sample, check_tokenizable, first_rows, sample_rows
-from quantship.model.families import family_of
+from quantship.model.catalog import structure_of
 from quantship.steps.common.locations import DataFile
 from quantship.steps.common.options import Options
 
@@ -39,7 +39,7 @@ def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -
 
     For a model with a vision tower, finding the images means reading the whole data file.
     """
-    rows = sampled(options).rows if family_of(model).towers else first_rows(options.data)
+    rows = sampled(options).rows if structure_of(model).towers else first_rows(options.data)
     check_tokenizable(rows, model, trusted)
     images = (image for row in rows for image in row.images)
     return {label: options.data} | {f"{label} image {n}": path for n, path in enumerate(images, 1)}

@@ -1,0 +1,84 @@
+"""What `quantize` shows on a few tokens before it trusts a structure, or folds a scale."""
+
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaModel
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+from quantship.checkpoint.reader import Checkpoint
+from quantship.errors import FailedError
+from quantship.model.batches import TokenRow
+from quantship.model.streamed import StreamedModel
+from quantship.model.workspace import Workspace
+from quantship.progress import silent
+from quantship.quantization.proof import prove_replay
+
+from support import architectures, models
+from support.steps import run_step
+
+
+def quantize(model, tmp_path):
+    rows = str(models.write_ids(tmp_path / "rows", models.token_rows()))
+    return run_step(
+        "quantize", models.save_model(model, tmp_path / "base"), tmp_path, calibration=rows
+    )
+
+
+def test_a_model_that_does_more_than_its_structure_says_is_stopped(tmp_path, monkeypatch):
+    forward = LlamaModel.forward
+
+    def with_a_long_skip(self, *args, **kwargs):
+        early = []
+        with (
+            self.layers[0].register_forward_hook(lambda _, __, output: early.append(output)),
+            self.layers[2].register_forward_pre_hook(lambda _, given: given[0] + early[0]),
+        ):
+            return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(LlamaModel, "forward", with_a_long_skip)
+    with pytest.raises(FailedError, match=r"layers\.2: replaying .* differ from its own by"):
+        quantize(models.make_model(num_hidden_layers=3), tmp_path)
+
+
+def test_experts_that_compute_something_else_are_stopped(tmp_path, monkeypatch):
+    forward = MixtralExperts.forward
+    monkeypatch.setattr(MixtralExperts, "forward", lambda s, x, i, w: 2 * forward(s, x, i, w))
+    with pytest.raises(FailedError, match=r"layers\.0\..*experts: replaying .* expert outputs"):
+        quantize(models.make_model("mixtral"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "expected"),
+    [
+        # The norm before the shared expert feeds the router too.
+        (
+            "glm4_moe",
+            {
+                "q_proj": "input_layernorm",
+                "o_proj": "v_proj",
+                "down_proj": "up_proj",
+                "experts": "up_proj",
+            },
+        ),
+        # Its experts clamp what the up projection gives.
+        ("gpt_oss", {"q_proj": "input_layernorm", "o_proj": "v_proj"}),
+        # Its norms follow the sublayers.
+        ("olmo3", {"o_proj": "v_proj", "down_proj": "up_proj"}),
+        # Its MLP has no gate, so all that the up projection gives is squared.
+        (
+            "arcee",
+            {
+                "q_proj": "input_layernorm",
+                "o_proj": "v_proj",
+                "up_proj": "post_attention_layernorm",
+            },
+        ),
+    ],
+)
+def test_a_scale_is_folded_only_where_that_is_exact(tmp_path, model_type, expected):
+    base = Checkpoint(models.save_model(architectures.tiny_model(model_type), tmp_path))
+    model = StreamedModel(base.dense(), Workspace(torch.device("cpu"), tmp_path))
+    rows = [TokenRow(tuple(range(5, 21)), "")]
+    folds = prove_replay(model, rows, set(model.structure.linears), silent)
+    last = lambda name: name.rpartition(".")[2]  # noqa: E731
+    assert {last(n): last(fold.name) for n, fold in folds.items() if ".1." in n} == expected

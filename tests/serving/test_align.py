@@ -10,7 +10,7 @@ import sentencepiece
 import tiktoken
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BitsAndBytesConfig
 
 import quantship
 from quantship.checkpoint.packed import Scheme
@@ -202,6 +202,36 @@ def test_gemma_3s_tower_is_moved_to_where_vllm_looks(tmp_path, format):
     ]
     assert statuses == ["unknown", "serves"]
     assert torch.equal(logits(ran.path, tmp_path), logits(before, tmp_path))
+
+
+def test_gemma_3_with_a_bitsandbytes_tower_is_refused_with_a_remedy(tmp_path):
+    model = architectures.tiny_model("gemma3")
+    base = models.save_model(model, tmp_path / "base")
+    settings = BitsAndBytesConfig(load_in_4bit=True)
+    loaded = type(model).from_pretrained(base, quantization_config=settings, device_map="cpu")
+    loaded.save_pretrained(tmp_path / "packed")
+    with pytest.raises(RefusedError, match="run `dequantize`"):
+        check_step("align", tmp_path / "packed")
+
+
+def test_gemma_3s_tower_is_moved_in_fp8_only_after_dequantize(tmp_path):
+    base = models.save_model(architectures.tiny_model("gemma3"), tmp_path / "base")
+
+    def to_fp8(tensors):
+        for name in [n for n in tensors if "language_model" in n and n.endswith("_proj.weight")]:
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = torch.ones(1)
+
+    models.edit_tensors(base / "model.safetensors", to_fp8)
+    towers = [
+        n.removesuffix(".weight") for n in load_file(base / "model.safetensors") if "vision" in n
+    ]
+    skipped = [name.replace("vision_tower", "vision_tower.vision_model") for name in towers]
+    declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": skipped}
+    models.edit_json(base / "config.json", quantization_config=declared)
+    with pytest.raises(RefusedError, match=r"(?s)must move the tower.*`- uses: dequantize`"):
+        check_step("align", base)
+    assert "move the tower" in check_step("align", run_step("dequantize", base, tmp_path)).summary
 
 
 def test_baichuans_tokenizer(tmp_path):

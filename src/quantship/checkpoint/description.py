@@ -93,11 +93,11 @@ class ModelInfo:
         """The type of the largest unquantized weight, which unlike the config cannot be stale."""
         dtype, most = "float16", -1
         for name, tensor in self.tensors.items():
-            if tensor.count > most and tensor.dtype in FLOATS and not self._is_a_part(name):
+            if tensor.count > most and tensor.dtype in FLOATS and not self.is_packed_part(name):
                 dtype, most = tensor.dtype, tensor.count
         return dtype
 
-    def _is_a_part(self, name: str) -> bool:
+    def is_packed_part(self, name: str) -> bool:
         """Whether the tensor is one of a packed module's. bitsandbytes' lie below its weight."""
         module, is_below, part = name.partition(".weight.")
         module, _, part = (module, "", f"weight.{part}") if is_below else name.rpartition(".")

@@ -106,7 +106,7 @@ def _nested_tower(model: ModelInfo) -> Rewritten:
     sources, tensors = {}, {}
     for name, tensor in model.tensors.items():
         module, _, part = name.rpartition(".")
-        if _TOWER in module and module not in model.packed:
+        if _TOWER in module and not (module in model.packed or model.is_packed_part(name)):
             nested = module.replace(_TOWER, PUBLISHED_TOWER, 1)
             sources[nested], name = Rows(module), f"{nested}.{part}"
         tensors[name] = tensor

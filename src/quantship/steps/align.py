@@ -53,6 +53,9 @@ def _choose(options: Align, model: ModelInfo, target: Target) -> tuple[ShardChec
             cause, remedy=f"Leave them out. `align` will then {describe_with_cost(others[0])}."
         )
     refuse_any(problems_at(checker, sizes))
+    if moves:
+        cause = f"`align` must {moves[0]}, and cannot write this format again"
+        raise refusal(cause, model.label, "Put `- uses: dequantize` above this step.")
     cause = "it serves as it is, but its layers cannot be rewritten as asked"
     raise refusal(cause, model.label, "Remove this step.")
 

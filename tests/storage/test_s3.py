@@ -14,9 +14,10 @@ from quantship.storage.destinations.bucket import Bucket
 from quantship.system.machine import free_port
 from quantship.system.processes import guarded
 
+from support import models
 from support.installing import conda_program
 from support.project import MERGE, PUBLISH, QUANTSHIP, assert_whole, retrain, statuses, wait_for
-from support.steps import run_step
+from support.steps import check_step, run_step
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +112,18 @@ def test_latest_moves_only_after_a_verified_upload(inputs, s3, tmp_path, monkeyp
     with pytest.raises(TransientError, match="safetensors: the copy differs"):
         run_step("publish", base, tmp_path, to=to)
     assert (Bucket(to).latest(), Bucket(to).versions()) == ("v0002", ["v0002"])
+
+
+def test_a_config_that_needs_headers_gets_a_warning_only_for_a_bucket(inputs, s3, tmp_path):
+    options = {"method": "rtn", "format": "gptq", "skip": ["down_proj"]}
+    packed, to = run_step("quantize", inputs / "base", tmp_path, **options).path, "s3://models/bare"
+    assert not check_step("publish", packed, to=to).warnings
+    declared = json.loads((packed / "config.json").read_text())["quantization_config"]
+    declared |= {"dynamic": {}, "modules_in_block_to_quantize": None}
+    models.edit_json(packed / "config.json", quantization_config=declared)
+    (warning,) = check_step("publish", packed, to=to).warnings
+    assert "reads no headers from a bucket" in warning
+    assert not check_step("publish", packed, to=tmp_path / "exports").warnings
 
 
 def test_plan_names_a_missing_bucket_or_file_and_a_wrong_key(project, s3, monkeypatch):

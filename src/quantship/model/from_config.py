@@ -12,7 +12,7 @@ from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
 from quantship.errors import refusal
 from quantship.model.catalog import remembered, structure_of
-from quantship.model.kinds import REMOTE_CODE, task_of, text_type
+from quantship.model.kinds import task_of, text_prefix, text_type
 from quantship.model.sizes import head_counts, linear_shape
 from quantship.model.stacks import unstacked
 from quantship.system.text import listed
@@ -55,7 +55,7 @@ def describe_from_config(
 def _shapes(model: ModelInfo) -> dict[str, tuple[int, ...]]:
     model_type, inner = model.config.get("model_type"), text_type(model.config)
     if (inner or model_type) in _LLAMA_SHAPED and task_of(model) == "generate":
-        wrapper = REMOTE_CODE[model.config["model_type"]][0] if inner else ""
+        wrapper = text_prefix(model.config)
         return {wrapper + name: shape for name, shape in _llama_shapes(model, inner or model_type)}
 
     def find() -> object:

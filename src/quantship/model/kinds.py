@@ -17,6 +17,11 @@ def text_type(config: Config) -> str | None:
     return REMOTE_CODE.get(str(config.get("model_type")), (None, None))[1]
 
 
+def text_prefix(config: Config) -> str:
+    """What a remote-code model puts before its language model's names. Others put nothing."""
+    return REMOTE_CODE[config["model_type"]][0] if text_type(config) else ""
+
+
 def class_name(config: Config) -> str:
     return str(next(iter(config.get("architectures") or ()), ""))
 

@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
 from quantship.checkpoint.conventions import leaf, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.errors import Problem, RefusedError
-from quantship.model.kinds import REMOTE_CODE, task_of, text_type
+from quantship.model.kinds import task_of, text_prefix
 from quantship.model.skeleton import Skeleton, build_skeleton, explained, unsupported
 from quantship.model.stacks import unstacked
 from quantship.model.structure import Mixture, Stack, block_name
@@ -152,7 +152,7 @@ def _renamer(skeleton: Skeleton, model: ModelInfo) -> Rename:
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    wrapper = REMOTE_CODE[model.config["model_type"]][0] if text_type(model.config) else ""
+    wrapper = text_prefix(model.config)
 
     def rename(name: str) -> tuple[str, Any, Any]:
         name, base = name.removeprefix(wrapper), skeleton.base_model_prefix
@@ -294,9 +294,8 @@ def _misshapen(
 
 def _strays(unused: Sequence[str], skeleton: Skeleton, model: ModelInfo) -> list[str]:
     """Those of the unused tensors that nothing explains."""
-    if text_type(model.config):
-        wrapper = REMOTE_CODE[model.config["model_type"]][0]
-        unused = [name for name in unused if name.startswith(wrapper)]
+    wrapper = text_prefix(model.config)
+    unused = [name for name in unused if name.startswith(wrapper)]
     config, patterns = text_config(model.config), [_RECOMPUTED, r"(^|\.)mtp[._]"]
     patterns += skeleton._keys_to_ignore_on_load_unexpected or ()
     if extra := next((config[key] for key in _MTP_SETTINGS if config.get(key)), 0):

@@ -140,10 +140,6 @@ class StreamedModel:
         with self.loader.loaded(self._head):
             yield log_probabilities
 
-    def scores(self, batch: Batch, states: torch.Tensor) -> torch.Tensor:
-        """A classifier's logits for each of a batch's rows, from their last hidden states."""
-        return self.outputs(states.view(*batch.ids.shape, -1)).float()
-
     def outputs(self, states: torch.Tensor) -> torch.Tensor:
         """What the model makes of last hidden states: logits, or else the states themselves."""
         ids = states.new_zeros(states.shape[:2], dtype=torch.long)

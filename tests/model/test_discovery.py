@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -68,6 +69,18 @@ assert "torch" not in sys.modules
     (kept,) = (tmp_path / "quantship" / "structures").iterdir()
     kept.write_text(kept.read_text()[:100])
     assert catalog.structure_of(Checkpoint(base).info) == found
+
+
+@pytest.mark.parametrize("file", ["model/stacks.py", "lora/conversions.py"])
+def test_what_other_code_found_is_not_remembered(tmp_path, monkeypatch, file):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(catalog, "_PACKAGE", shutil.copytree(catalog._PACKAGE, tmp_path / "code"))
+    monkeypatch.setattr(catalog, "_release", catalog._release.__wrapped__)
+    model = ModelInfo("", {}, {}, {})
+    assert [catalog.remembered(model, "it", find) for find in (lambda: 1, lambda: 2)] == ["1", "1"]
+    with (tmp_path / "code" / file).open("a") as code:
+        code.write("# a later release\n")
+    assert catalog.remembered(model, "it", lambda: 3) == "3"
 
 
 def test_a_model_that_runs_a_block_twice_is_refused(tmp_path):

@@ -30,7 +30,7 @@ from quantship.system.files import read_json, write_json
 from quantship.system.machine import cache_folder
 
 KNOWN = Path(__file__).with_name("known.json")
-_DISCOVERING = "structure kinds skeleton sources tracing stages discovery catalog".split()
+_PACKAGE = Path(__file__).parents[1]
 _IRRELEVANT = ("dtype", "torch_dtype", "_name_or_path", "transformers_version", DEQUANTIZED_FROM)
 _TYPES = {kind.__name__: kind for kind in (Structure, Block, Stage, Sublayer, Mixture, Stack)}
 _LAYER = re.compile(r"(?<=layers\.)\d+")
@@ -147,7 +147,7 @@ def _known() -> dict[str, Any]:
 @cache
 def _release() -> str:
     """What a discovery depends on besides the model: transformers, and our own code."""
-    code = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in _DISCOVERING)
+    code = b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))
     return f"{version('transformers')} {hashlib.sha256(code).hexdigest()}"
 
 

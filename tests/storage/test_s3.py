@@ -126,6 +126,16 @@ def test_a_config_that_needs_headers_gets_a_warning_only_for_a_bucket(inputs, s3
     assert not check_step("publish", packed, to=tmp_path / "exports").warnings
 
 
+def test_a_bucket_takes_tensors_that_the_config_does_not_explain(inputs, s3, tmp_path):
+    base = shutil.copytree(inputs / "base", tmp_path / "base")
+    models.edit_tensors(
+        base / "model.safetensors",
+        lambda tensors: tensors.update({"v_head.weight": tensors["model.norm.weight"].clone()}),
+    )
+    run_step("publish", base, tmp_path, to="s3://models/extra")
+    assert Bucket("s3://models/extra").latest() == "v0001"
+
+
 def test_plan_names_a_missing_bucket_or_file_and_a_wrong_key(project, s3, monkeypatch):
     project.write(MERGE | {"adapter": "s3://models/absent"})
     assert "spec.yaml:5: s3://models/absent: it does not exist" in project.cli("plan").stderr

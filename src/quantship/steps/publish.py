@@ -53,10 +53,14 @@ def check(options: Publish, model: ModelInfo, target: Target) -> CheckResult:
 
 
 def _streaming_warnings(model: ModelInfo, target: Target) -> list[str]:
+    try:
+        problems = ShardChecker(model, target.rules).streaming_problems()
+    except RefusedError:  # the tensors do not fit the config, which this step does not judge
+        return []
     return [
         f"vLLM reads no headers from a bucket, and so will not load it from there ({problem}). "
         "Serve a downloaded copy, or quantize it again."
-        for problem in ShardChecker(model, target.rules).streaming_problems()[:1]
+        for problem in problems[:1]
     ]
 
 

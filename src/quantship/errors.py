@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -30,16 +30,21 @@ _SECRET_FORMS = re.compile(
 
 @dataclass(frozen=True)
 class Problem:
-    """A cause, the place where it was found, and what to do about it."""
+    """A cause, the place where it was found, and what to do about it.
+
+    A prompt, a reply or a command's output goes in `quote`, and in no other field. Only the
+    terminal, `--json` and the local report show it: `str` and `repr` leave it out.
+    """
 
     message: str
     place: str = ""
     remedy: str = ""
     code: str = ""
+    quote: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         secrets = secret_values()
-        for name in ("message", "place", "remedy"):
+        for name in ("message", "place", "remedy", "quote"):
             object.__setattr__(self, name, redact(getattr(self, name), secrets))
 
     def within(self, outer: str) -> "Problem":

@@ -19,6 +19,7 @@ from quantship.steps.common.contract import Ancestor, Job, Outcome, Source
 from quantship.steps.common.options import Target
 from quantship.steps.merge import Merge
 from quantship.storage.digests import Digests
+from quantship.storage.store import Store
 from quantship.system.machine import package_versions
 
 
@@ -43,7 +44,8 @@ class Ran:
 
 def _source(path):
     """With a digest of its contents, made as the runner makes that of a step's output."""
-    return Source(path, checkpoint_digest(Digests(None).listing(path)))
+    files = Digests(None).listing(path)
+    return Source(path, checkpoint_digest(files), None, files)
 
 
 def _as_sent(value):
@@ -65,7 +67,7 @@ def check_step(uses, model, target=None, **options):
     return step.check(settings, info, Target(**target or {}))
 
 
-def run_step(uses, model, work, target=None, journal=None, **options):
+def run_step(uses, model, work, target=None, journal=None, compared=None, **options):
     """`model` is a folder, or the result of the step before."""
     step, checked = STEPS[uses], check_step(uses, model, target, **options)
     path, ancestors = (model.path, model.ancestors) if isinstance(model, Ran) else (model, ())
@@ -82,7 +84,8 @@ def run_step(uses, model, work, target=None, journal=None, **options):
         output=folder / "checkpoint",
         scratch=folder / "scratch",
         journal=journal or folder / "journal",
-        digests=Digests(folder / "digests"),
+        store=Store(work / "store"),
+        compared=compared and _source(compared),
     )
     job.scratch.mkdir()
     outcome = run_as_sent(uses, checked.options, job)
@@ -101,7 +104,10 @@ def run_step(uses, model, work, target=None, journal=None, **options):
         "metrics": json.loads(json.dumps(outcome.metrics, allow_nan=False)),
         "notes": list(outcome.notes),
     }
-    return Ran(path, outcome, (*ancestors, Ancestor(uses, checked.options, given, makes, record)))
+    ancestor = Ancestor(
+        uses, checked.options, given, _source(path) if makes else given, makes, record
+    )
+    return Ran(path, outcome, (*ancestors, ancestor))
 
 
 def _assert_as_promised(output, planned, outcome):

@@ -156,7 +156,10 @@ def _reuse_or_run(
         return read.setdefault(path, store.digests.of(path, progress))
 
     if source == MODEL:
-        model = given = Source(plan.model.path, str(plan.model.digest(hashed)), plan.model.hub)
+        files = {n: store.digests.entry(p) for n, p in plan.model.files.items()}
+        model = given = Source(
+            plan.model.path, str(plan.model.digest(hashed)), plan.model.hub, files
+        )
     else:
         model, given = passed[source].model, passed[source].yielded
         if not step.producers:  # still the user's own files
@@ -187,7 +190,8 @@ def _reuse_or_run(
                     output=staged / CHECKPOINT,
                     scratch=staged / "scratch",
                     journal=journal,
-                    digests=store.digests,
+                    store=store,
+                    forced=step.forced,
                     git=vars(plan.git) if plan.git else None,
                 )
                 entry = _make(plan, step, job, ingredients, read, run.log(step.id), progress)
@@ -198,7 +202,9 @@ def _reuse_or_run(
 
     yielded = given
     if kind.kind == "transform":
-        yielded = Source(store.folder(key) / CHECKPOINT, checkpoint_digest(entry.files))
+        yielded = Source(
+            store.folder(key) / CHECKPOINT, checkpoint_digest(entry.files), None, entry.files
+        )
     return PassedStep(entry, isinstance(found, Entry), model, given, yielded, read)
 
 
@@ -266,4 +272,6 @@ def _ancestor(earlier: PlannedStep, passed: PassedStep, step: PlannedStep) -> An
         "metrics": entry.metrics,
         "notes": entry.notes,
     }
-    return Ancestor(earlier.id, options, passed.given, earlier.id in step.producers, record)
+    return Ancestor(
+        earlier.id, options, passed.given, passed.yielded, earlier.id in step.producers, record
+    )

@@ -1,6 +1,8 @@
-"""What this machine can serve: the tensor-parallel size, and the limits of the CPU plugin."""
+"""Where and how a model is served: its options, what fits here, and the CPU plugin's limits."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, as_dense
@@ -8,9 +10,11 @@ from quantship.checkpoint.packed import PER_CHANNEL
 from quantship.model.catalog import structure_of
 from quantship.model.sizes import head_counts, table_shape
 from quantship.serving.rules import ShardChecker
+from quantship.serving.versions import Rules
 from quantship.system.machine import total_memory
 
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
+_ROOMY_TOKENS = 2048  # these get twice a full head's room, and later ones only what they need
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
 # What vLLM has only Triton or CUDA code for, by a setting that shows it, or else by the type.
 _LACKING_BY_SETTING = {
@@ -24,6 +28,26 @@ _LACKING_BY_TYPE = {
     "olmo_hybrid": "gated delta net of OLMo's kind",
 }
 _WRITTEN_FOR_GPUS = ("beam", "flint", "inkling", "muse_spark")  # how their types' names start
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """What a step chooses about its server. The rest follows from the model and the machine."""
+
+    rules: Rules  # of the target's vLLM release
+    max_length: int  # the longest prompt and reply together, in tokens
+    tensor_parallel: int = 1
+    command: Sequence[str] | None = None  # all before the model's path; None for our own vLLM
+    args: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ServerSlot:
+    """A place for a server that outlives the step that starts it. The runner owns and clears it."""
+
+    group: int  # the process group to start it in
+    folder: Path  # for its log, and the record by which the next step finds it
+    keep: bool  # whether a later step will want it
 
 
 def unsupported_on_cpu(model: ModelInfo) -> str | None:
@@ -58,16 +82,16 @@ def cpu_memory(model: ModelInfo, ranks: int) -> int:
 
 
 def cpu_cache_bytes(model: ModelInfo, length: int) -> int:
-    """Size a float32 cache for one sequence, doubled to cover vLLM's rounding to pages."""
+    """Size a float32 cache for one sequence, with room for vLLM's rounding to pages."""
     structure, config = structure_of(model), text_config(model.config)
-    width = max(
-        table_shape(model, structure)[1],
-        head_counts(model)[0] * (config.get("head_dim") or 0),
-        config.get("kv_lora_rank") or 0,
-    )
+    heads, kv_heads = head_counts(model)
+    latent = config.get("kv_lora_rank") or 0
+    width = max(table_shape(model, structure)[1], heads * (config.get("head_dim") or 0), latent)
     # A recurrent layer's state is as large as the keys and values of a few times this many tokens.
     state = max(config.get(key) or 0 for key in _STATE_SIZES)
-    return 2 * 2 * 4 * len(structure.blocks) * int(width) * (length + 256 + 4 * int(state))
+    tokens = 2 * (min(length, _ROOMY_TOKENS) + 256 + 4 * int(state))
+    tokens += max(length - _ROOMY_TOKENS, 0) * kv_heads // heads
+    return 2 * 4 * len(structure.blocks) * int(width) * tokens
 
 
 def size_to_serve(checker: ShardChecker, targets: Sequence[int], gpus: int) -> int:

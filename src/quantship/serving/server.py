@@ -1,6 +1,6 @@
 """Start `vllm serve` on loopback, explain its failures, and make sure that it ends.
 
-A step that needs a served model uses `running_server`.
+A step gets its server from `serving`, in steps/common/served.py.
 """
 
 import json
@@ -12,8 +12,9 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,14 @@ from quantship.checkpoint.folder import local_folder
 from quantship.errors import FailedError, Problem, QuantshipError, TransientError
 from quantship.progress import Progress
 from quantship.serving import VLLM, cpu_plugin
-from quantship.serving.placement import cpu_cache_bytes
+from quantship.serving.placement import ServerOptions, cpu_cache_bytes
 from quantship.serving.rules import ShardChecker
-from quantship.serving.versions import Rules
 from quantship.system.machine import LOOPBACK, NO_TELEMETRY, free_port, gpu_count
 from quantship.system.processes import end_tree
 
 STARTUP_SECONDS = 1800
 REQUEST_SECONDS = 1800
+SEQUENCES = 32  # at once. vLLM's default would record CUDA graphs for far more, at every start.
 
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+|\berror: .+|\bValue error, .+")
 _FOLLOW_ON_ERROR = re.compile(
@@ -68,17 +69,6 @@ _PERMANENT_REMEDIES = {
 
 
 @dataclass(frozen=True)
-class ServerOptions:
-    """What a step chooses about its server. The rest follows from the model and the machine."""
-
-    rules: Rules  # of the target's vLLM release
-    max_length: int  # the longest prompt and reply together, in tokens
-    tensor_parallel: int = 1
-    command: Sequence[str] | None = None  # all before the model's path; None for our own vLLM
-    args: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
 class Launch:
     """Everything that goes into one `vllm serve` command line."""
 
@@ -100,42 +90,55 @@ class Launch:
 class Server:
     """A running server. `model` is the name that requests must give."""
 
-    client: httpx.Client
+    address: str
     model: str
     version: str
     reference_kernels: bool
     log: Path
-    serve_flags: Sequence[str] = ()
+    serve_flags: Sequence[str]
+    max_length: int  # of a prompt and its reply together
+    stays: bool = False  # whether it goes on running after this step, and holds its GPUs
 
     @property
     def base_url(self) -> str:
         """The address that an OpenAI client takes."""
-        return str(self.client.base_url.join("/v1"))
+        return f"{self.address}/v1"
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         """Send a request for the served model. Return its JSON, or raise with the log's cause."""
         try:
-            response = self.client.post(path, json={"model": self.model, **body})
+            response = _client().post(self.address + path, json={"model": self.model, **body})
         except httpx.HTTPError as error:
-            raise _diagnose(f"vLLM stopped answering ({type(error).__name__})", self.log) from error
+            event = f"vLLM stopped answering ({type(error).__name__})"
+            raise _diagnose(event, self.log, "") from error
         if response.is_error:
-            cause = f"vLLM answered {response.status_code} ({response.text[:200]})"
-            raise _diagnose(cause, self.log)
+            raise _diagnose(f"vLLM answered {response.status_code}", self.log, response.text[:500])
         return response.json()
 
 
-@contextmanager
+@cache
+def _client() -> httpx.Client:
+    # vLLM closes idle connections, and a request sent just then would look like its death.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(timeout=REQUEST_SECONDS, limits=limits, trust_env=False)
+
+
 def running_server(
     folder: Path, options: ServerOptions, scratch: Path, progress: Progress
-) -> Iterator[Server]:
-    """Serve the checkpoint in `folder` for the length of a `with` block.
+) -> AbstractContextManager[Server]:
+    """Serve the checkpoint in `folder` for the length of a `with` block."""
+    return serve(launch_for(folder, options, progress), scratch, progress)
+
+
+def launch_for(folder: Path, options: ServerOptions, progress: Progress) -> Launch:
+    """Settle a server's command line.
 
     This installs vLLM on first use, adds the flags that the rules call for, and uses the CPU
-    plugin where there is no GPU. No process of the server outlives the block.
+    plugin where there is no GPU.
     """
     model, ranks = describe(local_folder(folder)), options.tensor_parallel
     checker = ShardChecker(model, options.rules)
-    launch = Launch(
+    return Launch(
         command=options.command or [VLLM.program("vllm", progress), "serve"],
         checkpoint=folder,
         ranks=ranks,
@@ -145,37 +148,58 @@ def running_server(
         and checker.tracks_weights(),
         extra_arguments=[*checker.flags(ranks), *options.args],
     )
-    with serve(launch, scratch, progress) as server:
-        yield server
 
 
 @contextmanager
 def serve(launch: Launch, scratch: Path, progress: Progress) -> Iterator[Server]:
     """Run exactly this launch for the length of a `with` block, then print its output."""
+    process, server = start(launch, scratch, progress)
+    try:
+        yield server
+    finally:
+        end_tree(process)
+        print_log(server.log)
+
+
+def start(
+    launch: Launch, scratch: Path, progress: Progress, group: int | None = None
+) -> tuple[subprocess.Popen[bytes], Server]:
+    """Start a server, in a process group if one is given, and wait until it answers."""
     port, marker, log = free_port(), scratch / "cpu-kernels-used", scratch / "vllm.log"
     model = f"quantship-{secrets.token_hex(4)}"  # so that no other server on the port can answer
     command = [*launch.command, str(launch.checkpoint), *_arguments(launch, model, port)]
     print("$", shlex.join(command), flush=True)
     progress(f"starting vLLM at tensor parallel {launch.ranks}")
+    variables, address = _variables(launch, scratch, marker), f"http://{LOOPBACK}:{port}"
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command, env=_variables(launch, scratch, marker), stdout=output, stderr=output
+            command, env=variables, stdout=output, stderr=output, process_group=group
         )
     try:
-        address = f"http://{LOOPBACK}:{port}"
-        with httpx.Client(base_url=address, timeout=REQUEST_SECONDS, trust_env=False) as client:
-            version = _wait_until_up(client, process, log)
-            yield Server(client, model, version, marker.exists(), log, launch.serve_flags)
-    finally:
+        version = _wait_until_up(address, process, log)
+    except BaseException:
         end_tree(process)
-        print(log.read_text(errors="replace"), flush=True)
+        print_log(log)
+        raise
+    flags, length = launch.serve_flags, launch.max_length
+    return process, Server(address, model, version, marker.exists(), log, flags, length)
+
+
+def is_up(server: Server) -> bool:
+    with suppress(httpx.HTTPError):
+        return _client().get(f"{server.address}/health", timeout=30).is_success
+    return False
+
+
+def print_log(log: Path) -> None:
+    print(log.read_text(errors="replace"), flush=True)
 
 
 def _arguments(launch: Launch, model: str, port: int) -> list[str]:
     options: dict[str, object] = {
         "--tensor-parallel-size": launch.ranks,
         "--max-model-len": launch.max_length,
-        "--max-num-seqs": 4,
+        "--max-num-seqs": SEQUENCES,
     }
     if launch.track_weights:  # without it, a quantized model with a tensor missing still starts
         options["--model-loader-extra-config"] = json.dumps({"enable_weights_track": True})
@@ -233,12 +257,12 @@ def _install_plugin(scratch: Path) -> Path:
     return root
 
 
-def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes], log: Path) -> str:
+def _wait_until_up(address: str, process: subprocess.Popen[bytes], log: Path) -> str:
     """Wait until the server answers, and return vLLM's version."""
     deadline = time.monotonic() + STARTUP_SECONDS
     while process.poll() is None:
         with suppress(httpx.HTTPError, ValueError, KeyError):
-            return str(client.get("/version", timeout=5).json()["version"])
+            return str(_client().get(f"{address}/version", timeout=5).json()["version"])
         if time.monotonic() > deadline:
             remedy = "Read the step's log. With `docker run`, add `--network host`."
             raise TransientError(Problem(f"vLLM did not start in {STARTUP_SECONDS}s", "", remedy))
@@ -249,8 +273,11 @@ def _wait_until_up(client: httpx.Client, process: subprocess.Popen[bytes], log: 
     raise _diagnose(f"vLLM exited with status {process.returncode} before it served", log)
 
 
-def _diagnose(event: str, log: Path) -> QuantshipError:
-    """Build an error from the first one in vLLM's log, since the later ones only follow from it."""
+def _diagnose(event: str, log: Path, answer: str | None = None) -> QuantshipError:
+    """Build an error from the first one in vLLM's log, since the later ones only follow from it.
+
+    Once it has been asked anything, vLLM's words may hold a prompt, and so are only quoted.
+    """
     lines = [line for line in log.read_text(errors="replace").splitlines() if "WARNING" not in line]
     cause = ""
     for number, line in enumerate(lines):
@@ -260,12 +287,14 @@ def _diagnose(event: str, log: Path) -> QuantshipError:
                 reasons = (x.rpartition("] ")[2].strip() for x in lines[number + 1 :][:8])
                 cause = " ".join([cause, *(x for x in reasons if "cannot implement" in x)])
             break
-    message = f"{event}: {cause[:500]}" if cause else event
+    message = f"{event}: {cause[:500]}" if cause and answer is None else event
+    quote = "" if answer is None else f"{answer}\n{cause[:500]}".strip()
     for kind, remedies in (
         (TransientError, _TRANSIENT_REMEDIES),
         (FailedError, _PERMANENT_REMEDIES),
     ):
         for pattern, remedy in remedies.items():
-            if re.search(pattern, cause, re.IGNORECASE):
-                return kind(Problem(message, remedy=remedy))
-    return FailedError(Problem(message, remedy="vLLM's whole output is in the step's log."))
+            if re.search(pattern, quote or cause, re.IGNORECASE):
+                return kind(Problem(message, remedy=remedy, quote=quote))
+    remedy = "vLLM's whole output is in the step's log."
+    return FailedError(Problem(message, remedy=remedy, quote=quote))

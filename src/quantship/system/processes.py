@@ -18,8 +18,8 @@ _GUARD = 'trap "" TERM; read _; kill -TERM 0; sleep 2; kill -KILL 0'
 
 
 @contextmanager
-def guarded(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a command in a process group of its own. All of the group is gone afterwards.
+def process_group() -> Iterator[int]:
+    """Give the id of a new process group. All that is started in it is gone afterwards.
 
     Ctrl-C in a terminal does not reach the group, so the owner decides the order of shutdown.
     """
@@ -31,17 +31,32 @@ def guarded(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen
         stderr=quiet,
         process_group=0,
     ) as guard:
-        process = None
         try:
-            process = subprocess.Popen(command, stdin=quiet, process_group=guard.pid, **options)
-            yield process
+            yield guard.pid
         finally:
             try:
-                end_processes(_followers(guard.pid))
+                empty_group(guard.pid)
             finally:
                 os.killpg(guard.pid, signal.SIGKILL)
-                if process:
-                    process.wait()
+
+
+@contextmanager
+def guarded(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a command in a `process_group` of its own."""
+    process = None
+    try:
+        with process_group() as group:
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(command, stdin=quiet, process_group=group, **options)
+            yield process
+    finally:
+        if process:
+            process.wait()
+
+
+def empty_group(group: int) -> None:
+    """End all that runs in a `process_group`, which can then be used again."""
+    end_processes(_followers(group))
 
 
 def end_tree(process: subprocess.Popen[Any]) -> None:

@@ -11,9 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from quantship.checkpoint.description import ModelInfo
+from quantship.errors import FailedError, Problem
 from quantship.progress import Progress, silent
+from quantship.serving.placement import ServerOptions, ServerSlot
 from quantship.steps.common.options import Options, Target
-from quantship.storage.digests import Digests
+from quantship.storage.digests import Digests, Listing
+from quantship.storage.store import Store
 
 if TYPE_CHECKING:
     from quantship.checkpoint.hub import HubModel
@@ -45,6 +48,7 @@ class CheckResult:
     disk: int = 0  # in the store
     disk_elsewhere: Mapping[Path, int] = field(default_factory=dict)
     gpus: Gpus = Gpus()
+    server: ServerOptions | None = None  # checks in a row with equal ones share a server
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Source:
     path: Path
     digest: str
     hub: HubModel | None = None
+    # Its files, as every gate saw them. A hub model has none listed until a gate is to see it.
+    files: Listing = field(default_factory=dict)
 
     def fetch(self, progress: Progress) -> Path:
         if self.hub:
@@ -75,6 +81,7 @@ class Ancestor:
     id: str
     options: Options
     given: Source
+    yielded: Source
     is_producer: bool  # it wrote this checkpoint, or one that this was made from
     record: Mapping[str, Any]  # key, options, input digests, versions and metrics, as JSON
 
@@ -90,9 +97,27 @@ class Job:
     output: Path  # where to write a checkpoint
     scratch: Path
     journal: Path  # outlives a kill or an interrupt, for a step that can resume
-    digests: Digests
+    store: Store
     git: Mapping[str, str] | None = None  # where a deployment read the spec
     progress: Progress = silent
+    forced: bool = False
+    compared: Source | None = None  # the checkpoint of the step that `compares_with` names
+    slot: ServerSlot | None = None  # if it shares a server with other steps
+
+    @property
+    def digests(self) -> Digests:
+        return self.store.digests
+
+
+class OvertakenError(FailedError):
+    """Another version became the latest after these gates had compared with the one before.
+
+    The runner makes them compare again, and then tries the step again.
+    """
+
+    def __init__(self, *problems: Problem, gates: Sequence[str] = ()) -> None:
+        super().__init__(*problems)
+        self.gates = tuple(gates)
 
 
 @dataclass(frozen=True)
@@ -121,3 +146,8 @@ class Step(Generic[O]):
     find_model: Callable[[O, Path], str] | None = None
     # Settles options before `check`, from those of the steps that its checkpoint goes on to.
     resolve_options: Callable[[O, ModelInfo, Sequence[Options]], O] | None = None
+    # The id of another step, or `model`, whose checkpoint it is measured against.
+    compares_with: Callable[[O], str | None] | None = None
+    # Those that hold prompts, replies or commands. Options are dotted, as in `calibration.system`.
+    private_metrics: frozenset[str] = frozenset()
+    private_options: frozenset[str] = frozenset()

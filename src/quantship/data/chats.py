@@ -26,7 +26,7 @@ _PLAIN = ("input_ids", "text")
 STRUCTURED = {*_CHATS, "history", "tools", "images", "input_ids", "attention_mask"}
 
 
-STRUCTURED |= {"prompt", "completion"}
+STRUCTURED |= {"prompt", "completion", "chat_template_kwargs"}
 
 
 COLUMNS = {
@@ -84,6 +84,15 @@ def chat_of(fields: Mapping[str, Any], place: str) -> list[Message]:
 
 def tools_of(fields: Mapping[str, Any]) -> Any:
     return _decoded(fields.get("tools")) or None
+
+
+def template_kwargs_of(fields: Mapping[str, Any], place: str) -> dict[str, Any]:
+    """Return the row's own variables for the chat template, such as `enable_thinking`."""
+    if not isinstance(kwargs := _decoded(fields.get("chat_template_kwargs") or {}), dict):
+        remedy = 'Write it like {"enable_thinking": false}.'
+        raise refusal("`chat_template_kwargs` is not a mapping", place, remedy)
+    # Parquet gives each row the keys of all rows, with nulls for those that it lacks.
+    return {str(name): value for name, value in kwargs.items() if value is not None}
 
 
 def _decoded(value: Any) -> Any:

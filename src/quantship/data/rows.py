@@ -5,14 +5,14 @@ import os
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.chats import chat_of, normalized_fields, tools_of
+from quantship.data.chats import chat_of, normalized_fields, template_kwargs_of, tools_of
 from quantship.data.records import read_records
 from quantship.errors import refusal
 from quantship.model.catalog import structure_of
@@ -37,6 +37,7 @@ class Row:
     input_ids: tuple[int, ...] = ()
     tools: Any = None
     images: tuple[Path, ...] = ()  # one for each image part in the messages
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # over the target's
 
     @property
     def identity(self) -> str:
@@ -131,7 +132,8 @@ def _chat(messages: list[Any], fields: Mapping[str, Any], place: str, folder: Pa
         remedy = "Give one path for each <image> tag or image part."
         raise refusal("the images do not match their places in the chat", place, remedy)
     paths = tuple(folder / str(i).removeprefix("file://").replace("\\", "/") for i in images)
-    return Row(place, messages=tuple(chat), tools=tools_of(fields), images=paths)
+    tools, kwargs = tools_of(fields), template_kwargs_of(fields, place)
+    return Row(place, messages=tuple(chat), tools=tools, images=paths, template_kwargs=kwargs)
 
 
 def _image_path(image: object) -> object:

@@ -24,8 +24,14 @@ _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # 0 for text
 class Encoder:
     """Turns rows into tokens. It loads the tokenizer and image processor only when needed."""
 
-    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        trust_remote_code: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self._checkpoint, self._trusted = checkpoint, trust_remote_code
+        self._template_kwargs = template_kwargs or {}
         self._has_tower = bool(structure_of(checkpoint.info).towers)
         self._is_remote = bool(text_type(checkpoint.info.config))
 
@@ -101,7 +107,8 @@ class Encoder:
             {**message, "content": self._content(message.get("content"))}
             for message in row.messages
         ]
-        options = {"tokenize": False, "add_generation_prompt": prompt}
+        options = {**self._template_kwargs, **row.template_kwargs}
+        options |= {"tokenize": False, "add_generation_prompt": prompt}
         return str(self.tokenizer.apply_chat_template(chat, row.tools, **options))
 
     def _content(self, content: Any) -> Any:

@@ -24,6 +24,12 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def weights_digest(listing: Listing) -> str:
+    """A digest of a checkpoint's weights alone, which no side file and no file's name changes."""
+    weights = (name for name in listing if name.endswith((".safetensors", ".bin")))
+    return digest_of(sorted(str(listing[name]["sha256"]) for name in weights))
+
+
 @dataclass(frozen=True)
 class Digests:
     folder: Path | None  # None to remember nothing
@@ -47,6 +53,12 @@ class Digests:
         if _signature(path.stat()) == _signature(before):
             self.remember(path, digest)
         return digest
+
+    def afresh(self, path: Path, progress: Progress = silent) -> str:
+        """Hash a file whatever is remembered, which finds damage that left its times alone."""
+        if self.folder:
+            _memo(self.folder, _status(path)).unlink(missing_ok=True)
+        return self.of(path, progress)
 
     def remember(self, path: Path, digest: str) -> None:
         if self.folder and path.stat().st_size >= LARGE_BYTES:

@@ -1,5 +1,7 @@
 """Published versions, in a folder, a bucket or a hub repository."""
 
+import os
+import posixpath
 from pathlib import Path
 
 from quantship.storage.destinations.base import Destination
@@ -7,6 +9,8 @@ from quantship.storage.destinations.bucket import Bucket
 from quantship.storage.destinations.folder import LocalFolder
 from quantship.storage.digests import Digests
 from quantship.storage.remote import HUB
+
+_SCHEME_ALIASES = {"s3a": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs"}
 
 
 def open_destination(
@@ -21,3 +25,11 @@ def open_destination(
 
         return HubRepository(to, private)
     return Bucket(to)
+
+
+def place_identity(to: Path | str) -> str:
+    """Name a destination in the same way however it is written, without using the network."""
+    if isinstance(to, Path):
+        return os.path.realpath(to)
+    scheme, _, path = (to.lower() if to.startswith(HUB) else to).partition("://")
+    return f"{_SCHEME_ALIASES.get(scheme, scheme)}://{posixpath.normpath(path.strip('/'))}"

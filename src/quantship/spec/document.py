@@ -1,7 +1,8 @@
 """A spec's YAML as plain data that remembers the line of every value, and `--set` on that data.
 
 Scalars stay text, and each option converts its own. So `vllm: 0.30` keeps its zero, `expect: no`
-stays a word, and a value from the environment can be a number.
+stays a word, and a value from the environment can be a number. For options that take any JSON,
+text that may be a number or a boolean is marked as `Unquoted`.
 """
 
 import json
@@ -15,6 +16,7 @@ from typing import Any
 import yaml
 
 from quantship.errors import Problem, RefusedError, is_secret_name, redact, refusal, secret_values
+from quantship.steps.common.options import Unquoted
 from quantship.system.files import read_bytes, unicode_encoding
 from quantship.system.text import suggestion
 
@@ -122,7 +124,9 @@ class _Converter:
             cause = "this holds a token or a password, and a spec's values end up in reports"
             self.document.add_problem(location, cause, _INHERITED)
             self.document.unresolved.add(location)
-        return text
+        # Inside brackets, a variable can only be written in quotes.
+        is_plain = not getattr(node, "style", None) or _VARIABLE.fullmatch(node.value)
+        return Unquoted.if_ambiguous(text) if is_plain else text
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """Return a mapping's keys and values, including those that `<<` merges in."""
@@ -228,8 +232,8 @@ def _assign(document: Document, assignment: str, top_level: Collection[str]) -> 
 
 
 def _slot(container: Any, name: str, place: str) -> str | int:
-    if isinstance(container, dict):
-        return name
+    if isinstance(container, dict):  # vLLM's options are spelled with either
+        return next((k for k in container if k.replace("-", "_") == name.replace("-", "_")), name)
     if not isinstance(container, list):
         cause = f"`{name}` would be inside a plain value"
         raise refusal(cause, place, "Set the whole value, as in KEY='{a: 1, b: 2}'.")

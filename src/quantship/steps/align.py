@@ -69,7 +69,7 @@ def check(options: Align, model: ModelInfo, target: Target) -> CheckResult:
         aligned,
         options,
         describe_with_cost(repair) if repair.changes else str(repair),
-        facts=target.model_dump(mode="json"),
+        facts=target.loading_facts,
         warnings=rewrite(model).limits,
         memory=tensor_memory(model),
         disk=aligned.size,

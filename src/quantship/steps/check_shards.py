@@ -21,7 +21,7 @@ def _sizes(target: Target) -> str:
 def check(options: CheckShards, model: ModelInfo, target: Target) -> CheckResult:
     unknown = ShardChecker(model, target.rules).unknown  # the planner itself applies the rules
     summary = f"{_sizes(target)}, with the verdict unknown" if unknown else _sizes(target)
-    facts = target.model_dump(mode="json")
+    facts = target.loading_facts
     return CheckResult(model, options, summary, facts=facts, memory=tensor_memory(model))
 
 

@@ -1,5 +1,7 @@
 """Types of value that a spec's options share."""
 
+import json
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,14 +13,21 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveInt,
+    ValidationError,
+    ValidationInfo,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from quantship.errors import RefusedError
+from quantship.serving.options import TEMPLATE_KWARGS, checked_option, flags_of
 from quantship.serving.versions import Rules, rules_for
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*([smhd])\s*"
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][+-]?[0-9]+)?")  # as in JSON
+_BOOLEANS = {"true": True, "false": False}
+_SWITCHES = _BOOLEANS | {"yes": True, "no": False, "on": True, "off": False}
 
 
 class Options(BaseModel):
@@ -33,6 +42,27 @@ class Options(BaseModel):
     @classmethod
     def _spelled_out(cls, value: Any) -> Any:
         return {cls.shorthand: value} if cls.shorthand and isinstance(value, str | Path) else value
+
+
+class Unquoted(str):
+    """A scalar that the spec wrote without quotes, and that may be a number or a boolean."""
+
+    @classmethod
+    def if_ambiguous(cls, text: str) -> str:
+        return cls(text) if text.lower() in _SWITCHES or _NUMBER.fullmatch(text) else text
+
+
+def typed(value: Any, booleans: dict[str, bool] = _BOOLEANS) -> Any:
+    """Give the scalars in a spec's value the types that they have in JSON."""
+    if isinstance(value, dict):
+        return {str(name): typed(inner, booleans) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(item, booleans) for item in value]
+    if not isinstance(value, Unquoted):
+        return value
+    if _NUMBER.fullmatch(value) and math.isfinite(float(value)):
+        return json.loads(value)
+    return booleans.get(value.lower(), str(value))
 
 
 def invalid(cause: str, remedy: str) -> PydanticCustomError:
@@ -65,6 +95,38 @@ def _version(text: str) -> str:
     return text
 
 
+def _serving_options(written: Any, info: ValidationInfo) -> Any:
+    """Check every option, and report each problem at its own line."""
+    if isinstance(written, str | list):
+        remedy = "Write it like {tool_call_parser: hermes, max_model_len: 16384}."
+        raise invalid("`serve` must be a mapping of vLLM's options", remedy)
+    if not isinstance(written, dict):
+        return written or {}
+    rules = rules_for(info.data.get("vllm", "0.35"))
+    options: dict[str, Any] = {}
+    errors: dict[str, PydanticCustomError] = {}
+    for key, given in typed(written, _SWITCHES).items():
+        if given is None:
+            errors[key] = invalid(f"`{key}` has no value", "Give it one. A switch takes `true`.")
+            continue
+        try:
+            name, value = checked_option(key, given, rules)
+        except RefusedError as error:
+            errors[key] = invalid(error.problems[0].message, error.problems[0].remedy)
+            continue
+        if name in options:
+            errors[key] = invalid(f"`{name}` is given twice, in two spellings", "Keep one.")
+        options[name] = value
+    if errors:
+        details = [InitErrorDetails(type=e, loc=(key,), input=None) for key, e in errors.items()]
+        raise ValidationError.from_exception_data("serve", details)
+    if options.get("enable_auto_tool_choice") and "tool_call_parser" not in options:
+        remedy = "Add `tool_call_parser`, which turns this on by itself."
+        raise invalid("`enable_auto_tool_choice` needs a parser", remedy)
+    return {name: options[name] for name in sorted(options) if options[name] != {}}
+
+
+Json = Annotated[Any, BeforeValidator(lambda value: typed(value))]  # with numbers and booleans
 Choice = BeforeValidator(_choice)  # for a Literal: the spec gives every scalar as text
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
@@ -82,6 +144,45 @@ class Target(Options):
         OneOrMore,
         AfterValidator(lambda sizes: tuple(sorted(set(sizes)))),
     ] = (1,)
+    serve: Annotated[dict[str, Any], BeforeValidator(_serving_options)] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_template_kwargs_moved(cls, value: Any) -> Any:
+        """Take `chat_template_kwargs` beside `serve` as one of its options."""
+        if not isinstance(value, dict) or TEMPLATE_KWARGS not in value:
+            return value
+        rest = dict(value)
+        kwargs, serve = rest.pop(TEMPLATE_KWARGS), rest.get("serve") or {}
+        if not isinstance(serve, dict):
+            return rest
+        if TEMPLATE_KWARGS in serve:
+            raise invalid(f"`{TEMPLATE_KWARGS}` is given twice", "Keep the one under `serve`.")
+        return rest | {"serve": serve | {TEMPLATE_KWARGS: kwargs}}
+
+    @property
+    def serve_flags(self) -> list[str]:
+        """`serve` as arguments of `vllm serve`."""
+        return flags_of(self.serve)
+
+    @property
+    def max_model_len(self) -> int | None:
+        length = self.serve.get("max_model_len")
+        return length if isinstance(length, int) else None
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        return dict(self.serve.get(TEMPLATE_KWARGS, {}))
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """All of the target, for the key of a step that serves or prints the serve line."""
+        return self.loading_facts | ({"serve": self.serve} if self.serve else {})
+
+    @property
+    def loading_facts(self) -> dict[str, Any]:
+        """What decides whether a checkpoint loads, for the key of a step that serves nothing."""
+        return self.model_dump(mode="json", exclude={"serve"})
 
     @property
     def rules(self) -> Rules:

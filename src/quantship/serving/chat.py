@@ -1,0 +1,209 @@
+"""A row as a request to vLLM's chat route, and the response as an answer without its reasoning."""
+
+import base64
+import json
+import mimetypes
+import re
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from quantship.data.rows import Row
+
+CHAT_ROUTE = "/v1/chat/completions"
+_PROMPT_ENDING = 32  # tokens, enough to hold any opening marker
+# What opens a model's reasoning, and a pattern for what closes it.
+_REASONING_MARKERS = {
+    opening: re.compile(closing)
+    for opening, closing in {
+        "<think>": "</think>",
+        "<thinking>": "</thinking>",
+        "<thought>": "</thought>",
+        "<seed:think>": "</seed:think>",
+        "<mm:think>": "</mm:think>",
+        "◁think▷": "◁/think▷",
+        "[THINK]": r"\[/THINK\]",
+        "<|channel>": r"<channel\|>",
+        "<|START_THINKING|>": r"<\|END_THINKING\|>",
+        "<|channel|>analysis<|message|>": r"<\|channel\|>(final<\|message\|>|commentary)",
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: Any  # decoded, or the model's own text if that is not JSON
+
+    def __str__(self) -> str:
+        return f"{self.name}({json.dumps(self.arguments, ensure_ascii=False)})"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A served model's reply, with its reasoning set apart."""
+
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stopped: bool = True  # it ended by itself, and not at the token limit
+    still_thinking: bool = False  # it ended before its reasoning did
+
+    @property
+    def cut_off_thinking(self) -> bool:
+        return self.still_thinking and not self.stopped
+
+    @property
+    def text(self) -> str:
+        """The content and the tool calls, as people read them."""
+        return "\n".join(filter(None, [self.content, *map(str, self.tool_calls)]))
+
+
+def chat_request(row: Row, max_tokens: int) -> dict[str, Any]:
+    """Build the request for a greedy reply to all of a row's messages.
+
+    The target's template kwargs are the server's defaults, so only the row's own are sent.
+    """
+    body: dict[str, Any] = {
+        "messages": request_messages(row),
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "return_token_ids": True,
+    }
+    if row.tools:
+        body["tools"] = request_tools(row.tools)
+    if row.template_kwargs:
+        body["chat_template_kwargs"] = dict(row.template_kwargs)
+    return body
+
+
+def request_messages(row: Row) -> list[dict[str, Any]]:
+    """Write a row's messages as OpenAI's API takes them, with the ids that data sets leave out."""
+    images, messages = iter(row.images), []
+    unanswered: list[str] = []
+    for number, message in enumerate(row.messages):
+        sent = {**message, "content": _content(message.get("content"), images)}
+        if calls := sent.pop("tool_calls", None):
+            # Mistral's templates want ids of nine letters and digits.
+            sent["tool_calls"] = [
+                _request_call(call, f"c{number:04}{n:04}") for n, call in enumerate(_listed(calls))
+            ]
+            unanswered = [call["id"] for call in sent["tool_calls"]]
+        elif sent["role"] in ("tool", "ipython"):
+            oldest = unanswered.pop(0) if unanswered else f"c{number:08}"
+            sent |= {"role": "tool", "tool_call_id": str(sent.get("tool_call_id") or oldest)}
+        messages.append(sent)
+    return messages
+
+
+def request_tools(tools: Any) -> list[dict[str, Any]]:
+    """Write tools as OpenAI's API takes them. Data sets often give only the function."""
+    return [{"type": "function", "function": _function(tool)} for tool in _listed(tools)]
+
+
+def tool_calls_of(message: Mapping[str, Any]) -> tuple[ToolCall, ...]:
+    """Read the calls in a response's message, or in a row's."""
+    functions = map(_function, _listed(message.get("tool_calls") or []))
+    return tuple(ToolCall(str(f.get("name", "")), _arguments(f)) for f in functions)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _function(entry: Any) -> dict[str, Any]:
+    inner = entry.get("function") or entry if isinstance(entry, dict) else None
+    return {k: v for k, v in inner.items() if v is not None} if isinstance(inner, dict) else {}
+
+
+def _arguments(function: Mapping[str, Any]) -> Any:
+    given = function.get("arguments") or function.get("parameters") or {}
+    with suppress(ValueError, RecursionError):
+        return json.loads(given) if isinstance(given, str) else given
+    return given
+
+
+def _request_call(call: Any, default_id: str) -> dict[str, Any]:
+    (read,) = tool_calls_of({"tool_calls": [call]})
+    function = {"name": read.name, "arguments": json.dumps(read.arguments, ensure_ascii=False)}
+    given_id = call.get("id") if isinstance(call, dict) else None
+    return {"id": str(given_id or default_id), "type": "function", "function": function}
+
+
+def _content(content: Any, images: Iterator[Path]) -> Any:
+    if not isinstance(content, list | tuple):
+        return content
+    if len(content) == 1 and content[0]["type"] == "text":
+        return content[0]["text"]
+    return [_image_part(next(images)) if part["type"] == "image" else part for part in content]
+
+
+def _image_part(image: Path) -> dict[str, Any]:
+    kind = mimetypes.guess_type(image)[0] or "image/png"
+    url = f"data:{kind};base64,{base64.b64encode(image.read_bytes()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def read_answer(response: Mapping[str, Any], tokenizer: Any) -> Answer:
+    """Read a response of the chat or the completions route, with or without a reasoning parser.
+
+    The text alone cannot show where the reasoning ends: its markers may be special tokens, which
+    vLLM leaves out, and the template may have opened it. So this reads the tokens too.
+    """
+    choice = response["choices"][0]
+    message = choice.get("message") or {"content": choice["text"]}
+    answer = Answer(
+        message.get("content") or "",
+        (message.get("reasoning") or message.get("reasoning_content") or "").strip(),
+        tool_calls_of(message),
+        stopped=choice["finish_reason"] in ("stop", "tool_calls"),
+    )
+    ids = choice.get("token_ids") or []  # old servers return none
+    prompt = response.get("prompt_token_ids") or choice.get("prompt_token_ids") or []
+    whole = tokenizer.decode(ids) if ids else answer.content
+    opening = _opening(tokenizer.decode(prompt[-_PROMPT_ENDING:]) if prompt else "", whole)
+    closed = _REASONING_MARKERS[opening].search(whole) if opening else None
+    if answer.reasoning:  # a parser has set it apart
+        content = answer.content.lstrip()
+        unfinished = not (content or answer.tool_calls or closed)
+        return replace(answer, content=content, still_thinking=unfinished)
+    if not opening:
+        return answer
+    reasoning = whole[: closed.start() if closed else None].strip().removeprefix(opening).strip()
+    if not closed:
+        # A parser that found a call has ended the reasoning there, as some models do.
+        return replace(
+            answer, content="", reasoning=reasoning, still_thinking=not answer.tool_calls
+        )
+    content = _after_reasoning(answer, closed.re, ids, tokenizer)
+    return replace(answer, content=content.lstrip(), reasoning=reasoning)
+
+
+def without_reasoning(text: str) -> str:
+    """Return what follows the reasoning in a reply that a data set spells out."""
+    opening = _opening("", text)
+    closed = _REASONING_MARKERS[opening].search(text) if opening else None
+    return text[closed.end() :].lstrip() if closed else text
+
+
+def _opening(prompt: str, reply: str) -> str | None:
+    """Return the marker with which the template or the model began to reason, if either did."""
+    for opening in _REASONING_MARKERS:
+        if prompt.rstrip().endswith(opening) or reply.lstrip().startswith(opening):
+            return opening
+    return "<think>" if "</think>" in reply else None  # some models write only the end
+
+
+def _after_reasoning(
+    answer: Answer, closing: re.Pattern[str], ids: Sequence[int], tokenizer: Any
+) -> str:
+    if closed := closing.search(answer.content):
+        return answer.content[closed.end() :]
+    if answer.tool_calls:  # the tokens that follow are the calls themselves
+        return ""
+    ends = range(len(ids) + 1)
+    end = bisect_left(ends, True, key=lambda n: bool(closing.search(tokenizer.decode(ids[:n]))))
+    return str(tokenizer.decode(ids[end:], skip_special_tokens=True))

@@ -14,9 +14,11 @@ from prefect_ray.context import remote_options
 from prefect_ray.task_runners import RayTaskRunner
 
 from quantship.errors import Problem, TransientError, refusal
-from quantship.planner.plan import Plan, PlannedStep
+from quantship.planner.plan import Plan
+from quantship.planner.ties import PlannedStep
+from quantship.runner.evidence import PassedSteps
 from quantship.system.machine import LOOPBACK, NO_TELEMETRY, PCI_ORDER
-from quantship.tasks.step import PassedSteps, task_for
+from quantship.tasks.step import task_for
 
 
 @contextmanager

@@ -1,16 +1,18 @@
 """A plan's steps as a graph of tasks, in threads here or on a Ray cluster."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from quantship.errors import Problem, QuantshipError, TransientError
-from quantship.planner.plan import PlannedStep
+from quantship.planner.plan import Plan
+from quantship.planner.ties import PlannedStep
+from quantship.runner.evidence import PassedSteps
 from quantship.runner.run import RELAY_SECONDS, Relay, Run
-from quantship.tasks.step import PassedSteps, task_for
+from quantship.tasks.step import task_for
 
 Futures = dict[str, PrefectFuture[PassedSteps]]
 STOP_SECONDS = 30
@@ -22,13 +24,33 @@ def submit_steps(run: Run) -> None:
 
 
 def _submit_all(
-    run: Run | Relay, submit: Callable[[PlannedStep, dict[str, Any]], PrefectFuture[PassedSteps]]
+    run: Run | Relay,
+    submit: Callable[[PlannedStep, dict[str, Any]], PrefectFuture[PassedSteps]],
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Futures:
+    """Submit the steps, each as a task that depends on its upstream ones.
+
+    Prefect cannot wait for a task that may have been skipped, so a publish is held back here until
+    the gates of other branches have ended.
+    """
     futures: Futures = {}
-    for id, step in run.plan.steps.items():
-        upstream = [futures[name] for name in step.spec.node.upstream]
-        futures[id] = submit(step, {"run": run, "id": id, "upstream": upstream})
+    while waiting := [step for id, step in run.plan.steps.items() if id not in futures]:
+        for step in waiting:
+            if futures.keys() >= set(step.waits_for) and all(
+                _has_ended(futures[id]) for id in step.other_gates
+            ):
+                upstream = [futures[name] for name in step.spec.node.upstream]
+                given = [*upstream, *_passed_elsewhere(run.plan, step, futures)]
+                futures[step.id] = submit(step, {"run": run, "id": step.id, "upstream": given})
+            meanwhile()
     return futures
+
+
+def _passed_elsewhere(plan: Plan, step: PlannedStep, futures: Futures) -> Iterator[PassedSteps]:
+    """Yield what passed of a publish's other gates, and of the steps that they follow from."""
+    for id in {id for gate in step.other_gates for id in (gate, *plan.steps[gate].producers)}:
+        if _has_ended(futures[id]) and futures[id].state.is_completed():
+            yield futures[id].result()
 
 
 def _in_threads(run: Run) -> None:
@@ -51,7 +73,7 @@ def _on_ray(run: Run) -> None:
     relay = Relay(run)
     with connected(run.plan) as submit:
         try:
-            futures = _submit_all(relay, submit)
+            futures = _submit_all(relay, submit, lambda: relay.collect(run))
             for future in futures.values():
                 while not _has_ended(future):
                     relay.collect(run)

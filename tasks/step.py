@@ -8,12 +8,10 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
 from quantship.errors import TransientError
-from quantship.planner.plan import PlannedStep
-from quantship.runner.attempt import PassedStep
+from quantship.planner.ties import PlannedStep
+from quantship.runner.evidence import PassedSteps
 from quantship.runner.run import Relay, Run
 from quantship.tasks.display import StepDisplay
-
-PassedSteps = dict[str, PassedStep]  # a step and all before it
 
 
 def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
@@ -24,7 +22,7 @@ def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) ->
 @task(cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_is_transient)
 def run_step(run: Run | Relay, id: str, upstream: Sequence[PassedSteps]) -> PassedSteps:
     passed = {name: done for steps in upstream for name, done in steps.items()}
-    return passed | {id: run.attempt(id, passed, StepDisplay(run.plan.spec.name).on_event)}
+    return run.attempt(id, passed, StepDisplay(run.plan.spec.name).on_event)
 
 
 def task_for(step: PlannedStep) -> Task[..., PassedSteps]:

@@ -15,6 +15,7 @@ for name in ("PREFECT_API_URL", "PYTHONDONTWRITEBYTECODE"):  # bytecode halves e
     os.environ.pop(name, None)
 
 from support import models  # noqa: E402
+from support.kites import write_kites  # noqa: E402
 from support.orchestration import prefect_server  # noqa: E402
 from support.project import Project  # noqa: E402
 
@@ -50,6 +51,12 @@ def inputs(tmp_path_factory):
     models.write_rows(folder / "calibration.jsonl", [*rows[::2], lesson])
     models.write_rows(folder / "heldout.jsonl", [*rows[1::4], lesson])
     return folder
+
+
+@pytest.fixture(scope="session")
+def kites(tmp_path_factory):
+    """A base with a good, a worse and a ruined adapter, and their data. Do not change them."""
+    return write_kites(tmp_path_factory.mktemp("kites"))
 
 
 @pytest.fixture

@@ -30,14 +30,18 @@ class InputModel:
     name: str  # the folder, or repo@commit
     path: Path
     info: ModelInfo
-    files: Mapping[str, Path]  # empty on the hub, where the commit stands for the contents
+    files: Mapping[str, Path]
     hub: HubModel | None = None
     downloaded: bool = True
 
     def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
-        """Return a digest of the model's contents, or None if that of any file is unknown."""
-        if self.hub:
-            return digest_of(self.name)
+        """Return a digest that stands for the model. On the hub, its commit does."""
+        return digest_of(self.name) if self.hub else self.contents(digest_file)
+
+    def contents(self, digest_file: Callable[[Path], str | None]) -> str | None:
+        """Return a digest of the model's files, or None if that of any is unknown."""
+        if not self.downloaded:
+            return None
         digests = {name: digest_file(path) for name, path in self.files.items()}
         return digest_of(digests) if all(digests.values()) else None
 
@@ -124,7 +128,8 @@ def _from_hub(name: str) -> InputModel:
         model = hub.resolve(name)
         folder = hub.remote_folder(model)
         info = describe(folder)
-        downloaded = all((folder.path / name).exists() for name in used_files(folder))
-        return InputModel(str(model), folder.path, info, {}, model, downloaded)
+        files = {name: folder.path / name for name in used_files(folder)}
+        downloaded = all(file.exists() for file in files.values())
+        return InputModel(str(model), folder.path, info, files, model, downloaded)
 
     return with_retries(attempt)

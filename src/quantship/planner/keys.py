@@ -8,6 +8,8 @@ from quantship.steps.common.contract import CheckResult, Step
 from quantship.storage.digests import Listing, digest_of
 
 Ingredients = Mapping[str, Any]
+# Among a step's inputs: the checkpoint that it compares with, and our copy of a hub model.
+COMPARED, HUB_FILES = "compared checkpoint", "downloaded model"
 
 
 def key_ingredients(

@@ -9,14 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.errors import Problem, RefusedError, refuse_any
+from quantship.errors import Problem, RefusedError, refusal, refuse_any
 from quantship.planner.inputs import InputModel, fetch_inputs, find_input_model
+from quantship.planner.ties import PlannedStep, shared_destinations, tied
 from quantship.serving.advice import describe_with_cost, problems_at
+from quantship.serving.options import problems_with
 from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec, StepSpec, ancestors_by_step, load_spec
-from quantship.steps.common.contract import CheckResult
+from quantship.steps.common.options import Options
+from quantship.steps.common.served import inherited
 from quantship.storage.git import GitSource
 from quantship.storage.store import Store
 from quantship.system.garbage import collection_paused
@@ -25,29 +28,6 @@ from quantship.system.text import suggestion
 
 _SERVING = ("check-shards", "smoke", "publish")
 _FOR_SERVING = ("quantize", "align", *_SERVING)
-
-
-@dataclass(frozen=True)
-class PlannedStep:
-    """A step that passed its `check`, with its place in the graph."""
-
-    spec: StepSpec
-    checked: CheckResult
-    ancestors: tuple[str, ...]  # all that must pass first, in running order
-    producers: tuple[str, ...]  # those of them that its checkpoint was made by
-    forced: bool
-
-    @property
-    def id(self) -> str:
-        return self.spec.id
-
-    @property
-    def keyed_ancestors(self) -> tuple[str, ...]:
-        """The ancestors whose keys are part of this step's. For a publish, that is all of them."""
-        step = self.spec.step
-        if not step.reads_ancestors:
-            return ()
-        return self.ancestors if step.kind == "publish" else self.producers
 
 
 @dataclass(frozen=True)
@@ -96,7 +76,7 @@ def make_plan(
     model = find_input_model(spec)
     with assuming_gpus(spec.runner.gpus if spec.runner else None):
         steps, warnings = _check_steps(spec, model, force)
-    plan = Plan(spec, model, steps, store, tuple(overrides), tuple(warnings), git)
+    plan = Plan(spec, model, tied(steps), store, tuple(overrides), tuple(warnings), git)
     refuse_any(_placement_problems(plan))
     return plan
 
@@ -108,14 +88,22 @@ def _check_steps(
     models: dict[str, ModelInfo] = {MODEL: model.info}
     producers: dict[str, tuple[str, ...]] = {MODEL: ()}
     before = ancestors_by_step(spec.steps)
-    steps, problems = {}, []
+    steps, problems = {}, list(shared_destinations(spec))
+    for problem in problems_with(spec.target.serve, model.info):
+        problems.append(problem.within(spec.place("target", "serve", "max_model_len")))
+    served: dict[str, Options] = {}  # at each step, those of its checkpoint's last served check
     for step in spec.steps:
         source, transforms = step.node.source, step.step.kind == "transform"
         producers[step.id] = (*producers[source], step.id) if transforms else producers[source]
         if source not in models:
             continue  # its input cannot be described, and we have already said why
         try:
-            options = step.options
+            options = inherited(step.options, served[source]) if source in served else step.options
+            if step.compared and producers[step.compared] == producers[source]:
+                cause = (
+                    f"`{step.compared}` has this same checkpoint, so there is nothing to compare"
+                )
+                raise refusal(cause, remedy="Name an earlier step, such as `merge`, or `model`.")
             if resolve_options := step.step.resolve_options:
                 later = [other.options for other in spec.steps if step.id in before[other.id]]
                 options = resolve_options(options, models[source], later)
@@ -126,7 +114,13 @@ def _check_steps(
                 models[step.id] = models[source]
             continue
         models[step.id] = checked.model
+        if checked.server or (source in served and not transforms):
+            served[step.id] = options if checked.server else served[source]
         ancestors = tuple(other.id for other in spec.steps if other.id in before[step.id])
+        if step.step.kind == "publish":  # its card has these, which its `check` cannot see
+            base = model.name if model.hub else Path(model.name).name
+            named = {"name": spec.name, "model": base, "step ids": list(ancestors)}
+            checked = replace(checked, facts={**checked.facts, **named})
         steps[step.id] = PlannedStep(step, checked, ancestors, producers[source], step.id in force)
     unservable, warnings = _check_outputs(spec, models, producers)
     refuse_any([*problems, *unservable])

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from quantship.errors import Problem, refuse_any
-from quantship.planner.keys import changes, checkpoint_digest, key_ingredients
-from quantship.planner.plan import Plan, PlannedStep
+from quantship.planner.keys import COMPARED, HUB_FILES, changes, checkpoint_digest, key_ingredients
+from quantship.planner.plan import Plan
+from quantship.planner.ties import PlannedStep
 from quantship.progress import Progress
 from quantship.spec.graph import MODEL
 from quantship.steps.common.contract import Outcome
@@ -60,7 +61,7 @@ def preview(plan: Plan) -> Preview:
     writes: list[tuple[Path, int]] = []
     for step in plan.steps.values():
         node, checked = step.spec.node, step.checked
-        keys[step.id], made, reason = _cache_status(plan, step, digests[node.source], keys)
+        keys[step.id], made, reason = _cache_status(plan, step, digests, keys)
         digests[step.id] = made if step.spec.step.kind == "transform" else digests[node.source]
         written = {plan.store.root: checked.disk, **checked.disk_elsewhere} if reason else {}
         # Every step has its own room in the store, but two may share one install of vLLM.
@@ -98,21 +99,27 @@ def look_up(
 
 
 def _cache_status(
-    plan: Plan, step: PlannedStep, checkpoint: str | None, keys: Mapping[str, str | None]
+    plan: Plan, step: PlannedStep, digests: Mapping[str, str | None], keys: Mapping[str, str | None]
 ) -> tuple[str | None, str | None, str]:
     """Return the step's key and its output's digest, where known, and why it must run, if so."""
-    store, kind = plan.store, step.spec.step
+    store, kind, checkpoint = plan.store, step.spec.step, digests[step.spec.node.source]
     last = store.last_ingredients(plan.spec.name, step.id)
     inputs = {name: store.digests.known(path) for name, path in step.checked.inputs.items()}
+    if compared := step.spec.compared:
+        inputs[COMPARED] = digests[compared]
+    if plan.model.hub and step.takes_model_as_it_is:
+        inputs[HUB_FILES] = plan.model.contents(store.digests.known)
     keyed_ancestors = [key for name in step.keyed_ancestors if (key := keys[name])]
     if (
         not checkpoint
         or len(keyed_ancestors) < len(step.keyed_ancestors)
         or not all(inputs.values())
     ):
-        waiting = (
-            f"it follows {step.producers[-1]}" if step.producers and not checkpoint else _UNHASHED
-        )
+        waiting = _UNHASHED
+        if step.producers and not checkpoint:
+            waiting = f"it follows {step.producers[-1]}"
+        elif compared in plan.steps and not inputs[COMPARED]:
+            waiting = f"it compares with {compared}"
         return None, None, waiting if last else "not run before"
 
     ingredients = key_ingredients(kind, step.checked, checkpoint, inputs, keyed_ancestors)

@@ -5,10 +5,10 @@ An attempt can be made on any machine that sees the store.
 
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from quantship.errors import (
     FailedError,
@@ -18,15 +18,30 @@ from quantship.errors import (
     TransientError,
     expected,
 )
-from quantship.planner.keys import Ingredients, checkpoint_digest, key_ingredients
-from quantship.planner.plan import Plan, PlannedStep
+from quantship.planner.keys import (
+    COMPARED,
+    HUB_FILES,
+    Ingredients,
+    checkpoint_digest,
+    key_ingredients,
+)
+from quantship.planner.plan import Plan
 from quantship.planner.preview import look_up
+from quantship.planner.ties import PlannedStep
 from quantship.progress import Progress
-from quantship.runner.resources import reserved
+from quantship.runner.evidence import (
+    PassedStep,
+    PassedSteps,
+    ancestor,
+    given_to,
+    require_gates_passed,
+    watched,
+)
 from quantship.runner.results import Finished, Listener, Retrying, Started, StepResult, Working
+from quantship.runner.servers import Servers
 from quantship.runner.supervisor import supervise
 from quantship.spec.graph import MODEL
-from quantship.steps.common.contract import Ancestor, Job, Outcome, Source
+from quantship.steps.common.contract import Job, Outcome, OvertakenError, Source
 from quantship.storage.digests import digest_of
 from quantship.storage.history import RunFolder
 from quantship.storage.store import CHECKPOINT, LOG, Entry
@@ -34,18 +49,17 @@ from quantship.system.cpu import thread_variables
 from quantship.system.machine import package_versions
 
 FIRST_PAUSE, LONGEST_PAUSE = 2.0, 300.0
+MOST_COMPARISONS = 5  # with versions that other runs publish in the meantime
 
 
 @dataclass(frozen=True)
-class PassedStep:
-    """A step that passed, as later steps need it."""
+class RunHere:
+    """What the attempts of one run share on one machine."""
 
-    entry: Entry
-    cached: bool
-    model: Source
-    given: Source
-    yielded: Source
-    read: Mapping[Path, str]  # the user's files that it rests on, as they were when hashed
+    plan: Plan
+    folder: RunFolder
+    servers: Servers
+    is_stopped: Callable[[], bool]
 
 
 class StoppedError(QuantshipError):
@@ -70,19 +84,25 @@ def failure(error: QuantshipError) -> StepResult:
 
 
 def attempt(
-    plan: Plan,
-    folder: RunFolder,
-    id: str,
-    passed: Mapping[str, PassedStep],
-    before: StepResult,
-    listener: Listener,
-    is_stopped: Callable[[], bool],
+    run: RunHere, id: str, passed: PassedSteps, before: StepResult, listener: Listener
 ) -> PassedStep:
     """Make one attempt at a step, and report its events to `listener`.
 
     `before` is the step's result so far. After a TransientError, the caller may try again.
     """
-    step, log = plan.steps[id], folder.log(id)
+    step, done = run.plan.steps[id], None
+    try:
+        done = _attempt(run, step, passed, before, listener)
+    finally:
+        if not done or not step.next_in_chain:
+            run.servers.release(step)
+    return done
+
+
+def _attempt(
+    run: RunHere, step: PlannedStep, passed: PassedSteps, before: StepResult, listener: Listener
+) -> PassedStep:
+    id, log, is_stopped = step.id, run.folder.log(step.id), run.is_stopped
 
     def progress(activity: str, done: int = 0, total: int = 0, /) -> None:
         if is_stopped():
@@ -105,7 +125,7 @@ def attempt(
     listener(Started(id, timed(StepResult("running"))))
     try:
         progress("checking the store")
-        done = _reuse_or_run(plan, step, passed, folder, progress)
+        done = _settle(run, step, passed, listener, progress)
     except KeyboardInterrupt:
         listener(Finished(id, timed(failure(stopped()))))
         raise
@@ -118,7 +138,7 @@ def attempt(
         else:
             listener(Finished(id, result))
         raise error from None
-    listener(Finished(id, timed(_success(plan, done))))
+    listener(Finished(id, timed(_success(run.plan, step, done))))
     return done
 
 
@@ -126,9 +146,9 @@ def _backoff_seconds(attempts: int) -> float:
     return min(LONGEST_PAUSE, FIRST_PAUSE * 2.0 ** (attempts - 1))
 
 
-def _success(plan: Plan, passed: PassedStep) -> StepResult:
+def _success(plan: Plan, step: PlannedStep, passed: PassedStep) -> StepResult:
     entry, kept_log = passed.entry, plan.store.folder(passed.entry.key) / LOG
-    published = Path(entry.metrics.get("location", ""))
+    published = Path(entry.metrics["location"] if step.spec.step.kind == "publish" else "")
     return StepResult(
         status="cached" if passed.cached else "done",
         summary=entry.summary,
@@ -141,42 +161,72 @@ def _success(plan: Plan, passed: PassedStep) -> StepResult:
     )
 
 
+def _settle(
+    run: RunHere, step: PlannedStep, passed: PassedSteps, listener: Listener, progress: Progress
+) -> PassedStep:
+    """Reuse or run a step. If another run's version overtook its gates, run those again first."""
+    for _ in range(MOST_COMPARISONS):
+        try:
+            return _reuse_or_run(run, step, passed, progress)
+        except OvertakenError as error:
+            gates = [run.plan.steps[id] for id in error.gates]
+            if run.plan.spec.runner and any(gate.checked.gpus.count for gate in gates):
+                raise  # Ray gave this task no GPU
+            for gate in gates:
+                progress(f"waiting for {gate.id} to compare with the new latest version")
+                try:
+                    passed = passed | {gate.id: _again(run, gate, passed, listener)}
+                except (FailedError, RefusedError):
+                    cause = (
+                        f"another run published first, and `{gate.id}` failed against its version"
+                    )
+                    raise FailedError(Problem(cause, remedy="That version stays.")) from None
+    return _reuse_or_run(run, step, passed, progress)
+
+
+def _again(run: RunHere, gate: PlannedStep, passed: PassedSteps, listener: Listener) -> PassedStep:
+    """Make a gate's attempt by itself, with no server left for the checks that followed it."""
+    try:
+        return _attempt(
+            run, replace(gate, server_chain=()), passed, StepResult("skipped"), listener
+        )
+    except TransientError:  # its earlier verdict stands, and the publish is what is tried again
+        listener(Finished(gate.id, _success(run.plan, gate, passed[gate.id])))
+        raise
+
+
 def _reuse_or_run(
-    plan: Plan,
-    step: PlannedStep,
-    passed: Mapping[str, PassedStep],
-    run: RunFolder,
-    progress: Progress,
+    run: RunHere, step: PlannedStep, passed: PassedSteps, progress: Progress
 ) -> PassedStep:
     """Compute the step's key and, under that key's lock, reuse its entry or make one."""
-    store, kind, source = plan.store, step.spec.step, step.spec.node.source
-    read: dict[Path, str] = {}
-
-    def hashed(path: Path) -> str:
-        return read.setdefault(path, store.digests.of(path, progress))
-
-    if source == MODEL:
-        files = {n: store.digests.entry(p) for n, p in plan.model.files.items()}
-        model = given = Source(
-            plan.model.path, str(plan.model.digest(hashed)), plan.model.hub, files
-        )
-    else:
-        model, given = passed[source].model, passed[source].yielded
-        if not step.producers:  # still the user's own files
-            read |= passed[source].read
-    inputs = {name: hashed(path) for name, path in step.checked.inputs.items()}
-    if kind.reads_ancestors and kind.kind != "publish":
-        read |= {path: digest for id in step.producers for path, digest in passed[id].read.items()}
+    plan, store, kind = run.plan, run.plan.store, step.spec.step
+    given, source, other = given_to(plan, step, passed, progress), step.spec.node.source, None
+    model = given if source == MODEL else passed[source].model
+    if kind.kind == "publish":
+        require_gates_passed(plan, step, passed, given)
+    read = {path: store.digests.of(path, progress) for path in step.checked.inputs.values()}
+    inputs = {name: read[path] for name, path in step.checked.inputs.items()}
+    if compared := step.spec.compared:
+        other = model if compared == MODEL else passed[compared].yielded
+        inputs[COMPARED] = other.digest
+    if given.hub and step.takes_model_as_it_is:
+        inputs[HUB_FILES] = checkpoint_digest(given.files)
     keyed_ancestors = [passed[id].entry.key for id in step.keyed_ancestors]
     ingredients = key_ingredients(kind, step.checked, given.digest, inputs, keyed_ancestors)
     key = digest_of(ingredients)
 
-    run.hold(store.folder(key))
-    with store.claim(key, lambda: progress("waiting for another run of the same step")):
+    def waiting() -> None:
+        run.servers.release(step)  # the other run may be waiting for the GPUs that it holds
+        progress("waiting for another run of the same step")
+
+    run.folder.hold(store.folder(key))
+    with store.claim(key, waiting):
         found = None if step.forced else _cached(plan, step, key, ingredients, progress)
         if isinstance(found, Entry):
             entry = found
         else:
+            if step.forced and kind.kind == "check":  # if it fails now, it must not pass next time
+                store.discard(key, store.folder(key))
             with store.staging(key) as staged, store.journal(key, step.forced) as journal:
                 job = Job(
                     name=plan.spec.name,
@@ -184,17 +234,17 @@ def _reuse_or_run(
                     target=plan.spec.target,
                     given=given,
                     model={"name": plan.model.name, "digest": model.digest},
-                    ancestors=[
-                        _ancestor(plan.steps[id], passed[id], step) for id in step.ancestors
-                    ],
+                    ancestors=[ancestor(plan.steps[id], passed[id], step) for id in step.ancestors],
                     output=staged / CHECKPOINT,
                     scratch=staged / "scratch",
                     journal=journal,
                     store=store,
-                    forced=step.forced,
                     git=vars(plan.git) if plan.git else None,
+                    forced=step.forced,
+                    compared=other,
                 )
-                entry = _make(plan, step, job, ingredients, read, run.log(step.id), progress)
+                watch = watched(step, job, passed, read, progress)
+                entry = _make(run, step, job, ingredients, watch, progress)
             if found:
                 repaired = f"Its stored {found} was damaged, so the step was run again."
                 entry = replace(entry, notes=[*entry.notes, repaired])
@@ -202,9 +252,8 @@ def _reuse_or_run(
 
     yielded = given
     if kind.kind == "transform":
-        yielded = Source(
-            store.folder(key) / CHECKPOINT, checkpoint_digest(entry.files), None, entry.files
-        )
+        digest = checkpoint_digest(entry.files)
+        yielded = Source(store.folder(key) / CHECKPOINT, digest, files=entry.files)
     return PassedStep(entry, isinstance(found, Entry), model, given, yielded, read)
 
 
@@ -217,24 +266,20 @@ def _cached(
 
 
 def _make(
-    plan: Plan,
+    run: RunHere,
     step: PlannedStep,
     job: Job,
     ingredients: Ingredients,
-    read: Mapping[Path, str],
-    log: Path,
+    watch: AbstractContextManager[None],
     progress: Progress,
 ) -> Entry:
-    kind, store = step.spec.step, plan.store
+    kind, store, log = step.spec.step, job.store, run.folder.log(step.id)
+    options, timeout = step.checked.options, step.spec.timeout
     job.scratch.mkdir()
-    checked, timeout = step.checked, step.spec.timeout
-    with reserved(checked.memory, checked.gpus, progress) as gpu_variables:
-        variables = gpu_variables | thread_variables(has_company=plan.has_branches)
-        outcome = supervise(kind.name, checked.options, job, variables, log, timeout, progress)
-    for path, digest in read.items():
-        if store.digests.of(path, progress) != digest:
-            remedy = "Nothing was kept. Run again once the file is no longer being written."
-            raise FailedError(Problem("this file changed during the run", str(path), remedy))
+    with run.servers.room_for(step, progress) as (gpu_variables, slot), watch:
+        variables = {**gpu_variables, **thread_variables(has_company=run.plan.has_branches)}
+        sent = replace(job, slot=slot)
+        outcome = supervise(kind.name, options, sent, variables, log, timeout, progress)
     entry = _entry(job.key, ingredients, outcome)
     if kind.recall:
         return entry
@@ -256,22 +301,4 @@ def _entry(key: str, ingredients: Ingredients, outcome: Outcome) -> Entry:
         metrics=outcome.metrics,
         notes=list(outcome.notes),
         versions=package_versions(),
-    )
-
-
-def _ancestor(earlier: PlannedStep, passed: PassedStep, step: PlannedStep) -> Ancestor:
-    """Describe an earlier step to a later one, with the record that a manifest keeps."""
-    entry, options = passed.entry, earlier.checked.options
-    record: dict[str, Any] = {
-        "uses": earlier.spec.step.name,
-        "from": earlier.spec.node.source,
-        "key": entry.key,
-        "options": options.model_dump(mode="json"),
-        "inputs": entry.ingredients["inputs"],
-        "versions": entry.versions,
-        "metrics": entry.metrics,
-        "notes": entry.notes,
-    }
-    return Ancestor(
-        earlier.id, options, passed.given, passed.yielded, earlier.id in step.producers, record
     )

@@ -57,7 +57,7 @@ def main() -> None:
         else:
             traceback.print_exc()
             remedy = "This is a bug in quantship. Please report it, with the step's log."
-            failure = FailedError(Problem(f"{type(error).__name__}: {error}", "", remedy))
+            failure = FailedError(Problem(type(error).__name__, "", remedy, quote=str(error)))
         connection.send(failure)
     sys.stdout.flush()
     os._exit(0)  # nothing is left to save, and tearing torch down takes a second

@@ -98,5 +98,4 @@ def _claim_memory(folder: Path, needed: int, held: ExitStack) -> bool:
                 claim.unlink()
     if claimed and claimed + needed > memory_budget():
         return False
-    held.enter_context(FileLock(folder / f"memory-{needed}-{secrets.token_hex(4)}.lock"))
-    return True
+    return held.enter_context(try_lock(folder / f"memory-{needed}-{secrets.token_hex(4)}.lock"))

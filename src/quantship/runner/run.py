@@ -3,12 +3,13 @@
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import astuple, replace
 from pathlib import Path
 
 from quantship.errors import (
+    FailedError,
     Problem,
     QuantshipError,
     RefusedError,
@@ -17,7 +18,9 @@ from quantship.errors import (
     refusal,
 )
 from quantship.planner.plan import Plan
-from quantship.runner.attempt import PassedStep, attempt, failure, stopped
+from quantship.planner.ties import PlannedStep
+from quantship.runner.attempt import RunHere, attempt, failure, stopped
+from quantship.runner.evidence import PassedSteps
 from quantship.runner.report import write_report
 from quantship.runner.results import (
     Event,
@@ -28,6 +31,7 @@ from quantship.runner.results import (
     StepResult,
     Working,
 )
+from quantship.runner.servers import Servers
 from quantship.storage.history import new_run
 from quantship.system.files import read_json, write_json
 
@@ -45,14 +49,16 @@ class Run:
         self._problems: tuple[Problem, ...] = ()
         plan.store.prepare()
         self.folder = new_run(plan.store, plan.spec.name)
+        self._here = RunHere(plan, self.folder, Servers(plan), self.stop.is_set)
 
-    def attempt(self, id: str, passed: Mapping[str, PassedStep], watcher: Listener) -> PassedStep:
+    def attempt(self, id: str, passed: PassedSteps, watcher: Listener) -> PassedSteps:
+        """Attempt a step, and return it together with those that had passed."""
+
         def on_event(event: Event) -> None:
             self.on_event(event)
             watcher(event)
 
-        before = self.results[id]
-        return attempt(self.plan, self.folder, id, passed, before, on_event, self.stop.is_set)
+        return passed | {id: attempt(self._here, id, passed, self.results[id], on_event)}
 
     def on_event(self, event: Event) -> None:
         if not isinstance(event, Working):
@@ -62,7 +68,7 @@ class Run:
 
     def execute(self, drive: Callable[["Run"], None]) -> RunResult:
         """Let `drive` attempt the steps. The report is written however that ends."""
-        with self.folder.active():
+        with self.folder.active(), closing(self._here.servers):
             self.folder.hold(self.plan.model.path)
             self._report(is_over=False)
             try:
@@ -102,14 +108,23 @@ class Run:
 
 def drive_directly(run: Run) -> None:
     """Run each step in order, with the retries that Prefect would give it."""
-    passed: dict[str, PassedStep] = {}
-    for id, step in run.plan.steps.items():
+    passed: PassedSteps = {}
+    for step in _one_at_a_time(run.plan):
         if passed.keys() >= set(step.ancestors):
             with suppress(QuantshipError):  # recorded in the run; other branches go on
                 for _ in range(step.spec.retries + 1):
                     with suppress(TransientError):
-                        passed[id] = run.attempt(id, passed, lambda event: None)
+                        passed = run.attempt(step.id, passed, lambda event: None)
                         break
+
+
+def _one_at_a_time(plan: Plan) -> Iterator[PlannedStep]:
+    """Yield the steps in order, but a server's chain together and a publish after its gates."""
+    waiting = dict(plan.steps)
+    while waiting:
+        free = (s for s in waiting.values() if waiting.keys().isdisjoint(s.waits_for))
+        first = next(free)
+        yield from map(waiting.pop, first.server_chain or [first.id])
 
 
 class Relay:
@@ -123,24 +138,41 @@ class Relay:
         self._events = run.folder.path / "relay"
         self._events.mkdir()
 
-    def attempt(self, id: str, passed: Mapping[str, PassedStep], watcher: Listener) -> PassedStep:
-        """Attempt a step on the remote machine, writing its events to the store."""
+    def attempt(self, id: str, passed: PassedSteps, watcher: Listener) -> PassedSteps:
+        """Attempt a step on the remote machine, writing its events to the store.
+
+        A server cannot follow its checks from task to task, so this goes on through the step's
+        chain. The later tasks then find their verdicts.
+        """
         if not self._events.is_dir():
             cause = f"{socket.gethostname()} does not see this store"
             raise refusal(cause, self.plan.store.root, "Mount it at the same path on every node.")
+        if id in passed:
+            return passed
+        if (known := self._result(id)) and known.status == "failed":
+            raise FailedError(*known.problems)
         sent = 0.0
 
         def send(event: Event) -> None:
             nonlocal sent
             if not isinstance(event, Working):
-                write_json(self._events / f"{id}.json", event.result.to_json())
+                write_json(self._events / f"{event.step}.json", event.result.to_json())
             elif time.monotonic() - sent > RELAY_SECONDS:
-                write_json(self._events / f"{id}.progress", {"working": astuple(event)})
+                write_json(self._events / f"{event.step}.progress", {"working": astuple(event)})
                 sent = time.monotonic()
             watcher(event)
 
-        before = self._result(id) or StepResult("skipped")
-        return attempt(self.plan, self._folder, id, passed, before, send, self._stop.exists)
+        def extended(id: str) -> PassedSteps:
+            before = self._result(id) or StepResult("skipped")
+            return passed | {id: attempt(here, id, passed, before, send)}
+
+        here = RunHere(self.plan, self._folder, Servers(self.plan), self._stop.exists)
+        with closing(here.servers):
+            passed = extended(id)
+            with suppress(QuantshipError):  # that step's own task fails, or tries again
+                while following := self.plan.steps[id].next_in_chain:
+                    passed = extended(id := following)
+        return passed
 
     def collect(self, run: Run) -> None:
         """Pass new events to the run, on the machine that started it."""

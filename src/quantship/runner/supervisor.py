@@ -69,6 +69,7 @@ def supervise(
                 if ours.poll(POLL_SECONDS):
                     message = ours.recv()
                     if isinstance(message, Outcome):
+                        child.wait()  # or a server that it leaves would still count as its child
                         return message
                     if isinstance(message, QuantshipError):
                         raise message

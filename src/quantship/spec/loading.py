@@ -41,6 +41,11 @@ class StepSpec:
     def id(self) -> str:
         return self.node.id
 
+    @property
+    def compared(self) -> str | None:
+        """The step, or `model`, whose checkpoint this one is measured against."""
+        return self.step.compares_with(self.options) if self.step.compares_with else None
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -141,6 +146,15 @@ def _steps(listed: list[Any], document: Document, context: SpecContext) -> list[
         if common and step and options is not None:
             place = document.place(at)
             specs[node] = StepSpec(node, step, options, common.retries, common.timeout, place)
+    ids = [node.id for node in nodes]
+    for index, node in enumerate(nodes):
+        compared = specs[node].compared if node in specs else None
+        if compared in ids and compared not in node.upstream:
+            nodes[index] = waiting = replace(node, needs=(*node.needs, compared))
+            specs[waiting] = replace(specs[node], node=waiting)
+        elif compared and compared not in (*ids, MODEL):
+            cause = f"it compares with `{compared}`, which is not a step"
+            document.add_problem(("steps", node.position), cause, suggestion(compared, ids))
     return [specs[node] for node in in_running_order(nodes, document) if node in specs]
 
 
@@ -218,7 +232,10 @@ def _explain(detail: ErrorDetails, known: list[str]) -> tuple[str, str]:
             wanted = "It should be a path"
         case _:
             wanted = detail["msg"].replace("Input", "It").split(", unable")[0]
-    shown = "empty" if given is None else f"`{str(given)[:60]}`"
+    shown = "empty" if given is None else f"`{given}`"
+    if isinstance(given, list | dict) or len(str(given).split()) > 1 or len(str(given)) > 60:
+        # It may be a prompt, and a deployment's errors go to Prefect.
+        shown = {list: "a list", dict: "a mapping"}.get(type(given), "this text")
     return f"`{name}` cannot be {shown}" if name else f"this cannot be {shown}", f"{wanted}."
 
 

@@ -76,7 +76,7 @@ def try_lock(path: Path) -> Iterator[bool]:
     """Take the lock for the length of the block if it is free, and yield whether it was."""
     with ExitStack() as held:
         try:
-            held.enter_context(FileLock(path).acquire(timeout=0))
+            held.enter_context(FileLock(path, thread_local=False).acquire(timeout=0))
         except Timeout:
             was_free = False
         else:

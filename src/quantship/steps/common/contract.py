@@ -48,6 +48,7 @@ class CheckResult:
     disk: int = 0  # in the store
     disk_elsewhere: Mapping[Path, int] = field(default_factory=dict)
     gpus: Gpus = Gpus()
+    changes_nothing: bool = False  # a transform that only writes its checkpoint out again
     server: ServerOptions | None = None  # checks in a row with equal ones share a server
 
 
@@ -148,6 +149,3 @@ class Step(Generic[O]):
     resolve_options: Callable[[O, ModelInfo, Sequence[Options]], O] | None = None
     # The id of another step, or `model`, whose checkpoint it is measured against.
     compares_with: Callable[[O], str | None] | None = None
-    # Those that hold prompts, replies or commands. Options are dotted, as in `calibration.system`.
-    private_metrics: frozenset[str] = frozenset()
-    private_options: frozenset[str] = frozenset()

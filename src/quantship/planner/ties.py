@@ -1,0 +1,127 @@
+"""How steps bear on each other beyond `from` and `needs`: shared servers, gates and places."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from quantship.errors import Problem
+from quantship.spec.loading import Spec, StepSpec
+from quantship.steps.common.contract import CheckResult
+from quantship.storage.destinations import place_identity
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    """A step that passed its `check`, with its place in the graph."""
+
+    spec: StepSpec
+    checked: CheckResult
+    ancestors: tuple[str, ...]  # all that must pass first, in running order
+    producers: tuple[str, ...]  # those of them that its checkpoint was made by
+    forced: bool
+    server_chain: tuple[str, ...] = ()  # the checks in a row that share a server, with this one
+    other_gates: tuple[str, ...] = ()  # checks on other branches, perhaps of the same bytes
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def keyed_ancestors(self) -> tuple[str, ...]:
+        """The ancestors whose keys are part of this step's. For a publish, that is all of them."""
+        step = self.spec.step
+        if not step.reads_ancestors:
+            return ()
+        return self.ancestors if step.kind == "publish" else self.producers
+
+    @property
+    def waits_for(self) -> tuple[str, ...]:
+        """The steps that must have ended before it starts. Only its ancestors must have passed."""
+        return (*self.ancestors, *self.other_gates)
+
+    @property
+    def next_in_chain(self) -> str | None:
+        return dict(pairwise(self.server_chain)).get(self.id)
+
+    @property
+    def takes_model_as_it_is(self) -> bool:
+        """Whether it checks or publishes the spec's own model."""
+        return not self.producers and self.spec.step.kind != "transform"
+
+
+Steps = Mapping[str, PlannedStep]
+
+
+def tied(steps: Steps) -> dict[str, PlannedStep]:
+    """Give each step its `server_chain` and its `other_gates`."""
+    chains = {id: chain for chain in _server_chains(steps) for id in chain}
+    gates = _other_gates(steps)
+    return {
+        id: replace(step, server_chain=chains.get(id, ()), other_gates=gates.get(id, ()))
+        for id, step in steps.items()
+    }
+
+
+def _server_chains(steps: Steps) -> Iterator[tuple[str, ...]]:
+    """Yield each row of checks that starts and ends with one that needs the same server.
+
+    Each waits for nothing but the one before, so a server never holds a GPU that its chain waits
+    for. A check that needs no GPU may stand between.
+    """
+    following: dict[frozenset[str], list[PlannedStep]] = {}
+    for step in steps.values():
+        if step.spec.step.kind == "check":
+            following.setdefault(frozenset(step.ancestors), []).append(step)
+
+    def rest(first: PlannedStep, last: PlannedStep) -> tuple[str, ...]:
+        for step in following.get(frozenset((*last.ancestors, last.id)), ()):
+            checked = step.checked
+            if step.producers != first.producers:
+                continue
+            if checked.server == first.checked.server:
+                return (step.id, *rest(first, step))
+            if not checked.server and not checked.gpus.count and (more := rest(first, step)):
+                return (step.id, *more)
+        return ()
+
+    taken: set[str] = set()
+    for step in steps.values():
+        if step.checked.server and step.id not in taken and (others := rest(step, step)):
+            taken.update(others)
+            yield (step.id, *others)
+
+
+def _other_gates(steps: Steps) -> dict[str, tuple[str, ...]]:
+    """Find for each publish the checks elsewhere that it must see end before it starts.
+
+    Only the run can tell whether two branches wrote the same bytes, so the size stands in for it.
+    """
+    waits = {id: set(step.ancestors) for id, step in steps.items()}
+    checks = [step for step in steps.values() if step.spec.step.kind == "check"]
+    found = {}
+    for id, step in steps.items():
+        if step.spec.step.kind == "publish":
+            found[id] = tuple(
+                check.id
+                for check in checks
+                if check.id not in step.ancestors
+                and id not in waits[check.id]
+                and check.checked.model.size == step.checked.model.size
+            )
+            more = {earlier for gate in found[id] for earlier in (gate, *waits[gate])}
+            for other in [id, *(other for other in waits if id in waits[other])]:
+                waits[other] |= more
+    return found
+
+
+def shared_destinations(spec: Spec) -> Iterator[Problem]:
+    """Yield a problem for each publish to where an earlier one goes. They would take turns."""
+    first: dict[object, str] = {}
+    for step in spec.steps:
+        if step.step.kind == "publish":
+            to = getattr(step.options, "to")  # noqa: B009
+            earlier = first.setdefault(place_identity(to), step.id)
+            if earlier != step.id:
+                cause = f"`{earlier}` publishes to the same place, which has one `latest`"
+                place = spec.place("steps", step.node.position, "to")
+                yield Problem(cause, f"{place}: {step.id}", "Give each step a `to` of its own.")

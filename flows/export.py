@@ -1,12 +1,13 @@
 """The one flow. Registered deployments import it as `quantship.flows.export.export`."""
 
+import logging
 from contextvars import ContextVar
 from pathlib import Path
 
-from prefect import flow, get_run_logger
+from prefect import flow
 from prefect.runtime import deployment, flow_run
 
-from quantship.errors import FailedError, QuantshipError, redact
+from quantship.errors import FailedError
 from quantship.flows.graph import submit_steps
 from quantship.planner.plan import Plan, make_plan
 from quantship.planner.preview import preview
@@ -15,7 +16,8 @@ from quantship.spec.document import adapter_override
 from quantship.storage.git import check_out
 from quantship.storage.store import Store
 from quantship.system.machine import store_at
-from quantship.tasks.display import show_results
+from quantship.tasks.display import log, show_results
+from quantship.tasks.errors import FLOW, public_errors
 
 # Set by a caller in this process that has planned already, and is watching the run.
 current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
@@ -35,7 +37,7 @@ def _run_name() -> str:
     return "-".join(filter(None, (deployment.name, flow_run.name)))
 
 
-@flow(name="export", flow_run_name=_run_name, persist_result=False)
+@flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
 def export(
     spec: str,
     adapter: str | None = None,
@@ -56,14 +58,12 @@ def export(
         git: The repository to read the spec from.
         branch: Its branch.
     """
-    try:
+    with public_errors():
         if run := _watched_run():
             _drive(run)
         else:
             plan = _plan(spec, adapter, overrides or [], force or [], store_at(store), git, branch)
             Run(plan, lambda event: None).execute(_drive)
-    except QuantshipError as error:
-        raise error.with_traceback(None) from None  # it says all there is to say
 
 
 def _plan(
@@ -79,16 +79,17 @@ def _plan(
         check_out(git, branch, spec, Store(store).checkouts) if git else (Path(spec), None)
     )
     if source:
-        get_run_logger().info("read %s at %s", spec, source.commit)
+        log(logging.INFO, f"read {spec} at {source.commit}")
     overrides = [*overrides, adapter_override(path, adapter)] if adapter else overrides
     plan = make_plan(path, store, overrides, force, source)
     for warning in preview(plan).warnings:
-        get_run_logger().warning("%s", redact(warning))
+        log(logging.WARNING, warning)
     return plan
 
 
 def _drive(run: Run) -> None:
-    get_run_logger().info("report: %s", run.folder.report)
+    report = run.folder.report.relative_to(run.plan.store.root)
+    log(logging.INFO, f"report: {report}, in the store. `quantship runs` gives its whole path.")
     submit_steps(run)
     show_results(run.plan.spec.name, run.results)
     # Left alone, a flow whose tasks failed would end as Completed.

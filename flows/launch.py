@@ -14,11 +14,13 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
+from quantship.errors import QuantshipError
 from quantship.flows.export import current_run, export
 from quantship.flows.server import embedded_server, require_server
 from quantship.runner.results import Working
 from quantship.runner.run import Run
 from quantship.system.machine import LOOPBACK
+from quantship.tasks.errors import original
 
 HISTORY_SECONDS = 10
 
@@ -35,17 +37,20 @@ def drive_with_prefect(run: Run) -> None:
             stack.callback(_flush)
         require_server()
         stack.callback(current_run.reset, current_run.set(run))
+        # The flow has the plan already. These only label its run, and so hold no path or value.
         state = export(
-            str(plan.spec.path),
-            overrides=list(plan.overrides),
+            plan.spec.path.name,
+            overrides=[override.partition("=")[0] for override in plan.overrides],
             force=[id for id, step in plan.steps.items() if step.forced],
-            store=str(plan.store.root),
             return_state=True,
         )
         if embedded:
             _wait_for_history(state.state_details.flow_run_id, run)
         if not any(result.status == "failed" for result in run.results.values()):
-            state.result()  # raises if the flow failed for a reason of its own
+            try:
+                state.result()  # raises if the flow failed for a reason of its own
+            except QuantshipError as public:
+                raise original(public) from None
 
 
 def _bypass_proxies() -> None:

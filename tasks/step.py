@@ -12,6 +12,7 @@ from quantship.planner.ties import PlannedStep
 from quantship.runner.evidence import PassedSteps
 from quantship.runner.run import Relay, Run
 from quantship.tasks.display import StepDisplay
+from quantship.tasks.errors import public_errors
 
 
 def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
@@ -22,7 +23,8 @@ def _is_transient(task: Task[..., Any], task_run: TaskRun, state: State[Any]) ->
 @task(cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_is_transient)
 def run_step(run: Run | Relay, id: str, upstream: Sequence[PassedSteps]) -> PassedSteps:
     passed = {name: done for steps in upstream for name, done in steps.items()}
-    return run.attempt(id, passed, StepDisplay(run.plan.spec.name).on_event)
+    with public_errors():
+        return run.attempt(id, passed, StepDisplay(run.plan).on_event)
 
 
 def task_for(step: PlannedStep) -> Task[..., PassedSteps]:

@@ -58,6 +58,8 @@ class Problem:
 class QuantshipError(Exception):
     """An expected failure. Any other exception is a bug in quantship."""
 
+    is_public = False  # it stands for another, whose paths and quotes were taken out
+
     def __init__(self, *problems: Problem) -> None:
         super().__init__(*problems)
         self.problems = problems

@@ -135,7 +135,8 @@ def _published_method(folder: Folder) -> str | None:
         return None
     with folder.open(MANIFEST) as stream:
         text = stream.read()
-    with suppress(ValueError, KeyError, TypeError, AttributeError):  # another tool's manifest
+    # It may be damaged, or another tool's.
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         steps = json.loads(text)["steps"].values()
         methods = {step["options"]["method"] for step in steps if step["uses"] == "quantize"}
         if len(methods) == 1:  # it also lists branches that only had to pass first

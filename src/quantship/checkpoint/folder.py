@@ -17,6 +17,7 @@ WEIGHTS = "model.safetensors"
 PICKLED_WEIGHTS = "pytorch_model.bin"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "manifest.json"
+REPORT = "report.html"  # a published version has both
 TEMPLATE_FOLDER = "additional_chat_templates"
 
 # sentence-transformers keeps each module after the model, such as 1_Pooling, in its own folder.
@@ -27,9 +28,15 @@ _OTHER_RUNTIMES = (".onnx", ".onnx_data", ".ot", ".tflite", ".index.json")
 _NOT_CARRIED = (
     CONFIG,
     MANIFEST,
+    REPORT,
     "adapter_config.json",
     "quantize_config.json",
     "quant_config.json",
+)
+# What trainers leave beside a full fine-tune. It holds local paths, and often the system prompt.
+_TRAINERS_OWN = (
+    *("args.json", "sft_args.json", "training_args.yaml", "llamaboard_config.yaml"),
+    *("trainer_state.json", "trainer_log.jsonl", "logging.jsonl", "running_log.txt"),
 )
 
 
@@ -69,7 +76,7 @@ def side_files(folder: Folder) -> list[str]:
             PurePosixPath(name).parent.name in ("", TEMPLATE_FOLDER)
             and not name.startswith(".")
             and not name.endswith(_WEIGHT_SUFFIXES + _OTHER_RUNTIMES)
-            and name not in _NOT_CARRIED
+            and name not in _NOT_CARRIED + _TRAINERS_OWN
         )
     )
 
@@ -109,8 +116,8 @@ def has_weights(folder: Folder) -> bool:
 def used_files(folder: Folder) -> list[str]:
     """List every file that a step may read."""
     files, index = weight_files(folder)
-    settings = [name for name in (index, *_NOT_CARRIED) if name and name in folder.names]
-    return sorted({*files, *side_files(folder), *settings} - {MANIFEST})
+    settings = folder.names & {index, *_NOT_CARRIED, *_TRAINERS_OWN}
+    return sorted({*files, *side_files(folder), *settings} - {MANIFEST, REPORT})
 
 
 def tensors_in(folder: Folder, file: str) -> dict[str, StoredTensor]:

@@ -5,24 +5,32 @@ header goes first and each tensor follows as soon as it is made.
 """
 
 import hashlib
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.folder import CONFIG, INDEX, WEIGHTS
 from quantship.checkpoint.headers import DTYPES, FLOATS, TensorInfo, encode_header
-from quantship.errors import refusal
+from quantship.errors import RefusedError, refusal
 from quantship.progress import Progress, silent
-from quantship.system.files import write_json
+from quantship.system.files import read_json, write_json
 from quantship.system.machine import reuse_freed_memory
 from quantship.system.text import natural_order
 
 SHARD_BYTES = 5 * 10**9
+_ORIGIN = re.compile(
+    r"\w*name_or_path|cache_dir|offload_to_disk_path"
+    r"|(tokenizer|vocab|merges|special_tokens_map|added_tokens)_file"
+)
+_LOCAL = re.compile(r"[/~]|\.\.?/|[A-Za-z]:\\")
 
 
 def rewrite_checkpoint(
@@ -49,8 +57,8 @@ def write_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     for name, source in model.side_files.items():
         (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source, folder / name)
-    write_json(folder / CONFIG, model.config)
+        _carry(source, folder / name)
+    write_json(folder / CONFIG, _without_origin(model.config))
 
     written, total = 0, model.size
 
@@ -67,6 +75,24 @@ def write_checkpoint(
         weight_map = {name: file for file, tensors in shards.items() for name in tensors}
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     return digests
+
+
+def _carry(source: Path, target: Path) -> None:
+    """Copy a side file byte for byte, unless it is a config that says where it was loaded from."""
+    shutil.copyfile(source, target)
+    if target.name.endswith("config.json"):
+        with suppress(RefusedError, RecursionError):  # then no loader wrote it
+            if (cleaned := _without_origin(config := read_json(target))) != config:
+                write_json(target, cleaned)
+
+
+def _without_origin(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the local paths that libraries record when they save. Loading sets them afresh."""
+    return {
+        key: _without_origin(value) if isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if not (isinstance(value, str) and _ORIGIN.fullmatch(str(key)) and _LOCAL.match(value))
+    }
 
 
 def _shard(tensors: Mapping[str, TensorInfo], limit: int) -> dict[str, dict[str, TensorInfo]]:

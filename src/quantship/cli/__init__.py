@@ -21,7 +21,7 @@ from quantship.serving.versions import CURRENT
 from quantship.steps.publish import is_proved, serve_line
 from quantship.storage.destinations import open_destination
 from quantship.storage.gc import collect
-from quantship.storage.history import past_runs
+from quantship.storage.history import read_runs
 from quantship.storage.releases import roll_back
 from quantship.storage.remote import is_url
 from quantship.storage.store import Store
@@ -108,7 +108,7 @@ def run(
         terminal.show_warnings(planned.warnings)
         with live_progress(list(planned.steps)) as listener:
             result = api.execute(planned, direct, listener)
-    terminal.show_summary(result)
+    terminal.show_summary(result, planned)
     if as_json:
         print(json.dumps(result.to_json()))
     if result.status != "passed":
@@ -225,8 +225,10 @@ def runs(
     """List past runs, newest first."""
     with _errors_shown(as_json):
         (kept := Store(store_at(store))).check()
-        records = [record for _, record in past_runs(kept) if name in (None, record["name"])]
+        found, damaged = read_runs(kept)
+    records = [record for _, record in found if name in (None, record["name"])]
     terminal.show_runs(records[:limit], kept.root)
+    terminal.show_problems(damaged)
     if as_json:
         print(json.dumps(records[:limit]))
 
@@ -241,7 +243,8 @@ def gc(
 ) -> None:
     """Free space in the store. What is published or in use is never touched."""
     with _errors_shown():
-        freed = collect(Store(store_at(store)), keep, dry_run)
+        freed = collect(kept := Store(store_at(store)), keep, dry_run)
+        terminal.show_problems(read_runs(kept)[1])
     verb = "Would free" if dry_run else "Freed"
     terminal.say(f"{verb} {size_text(freed.bytes)}, in {freed.folders} folders.")
 

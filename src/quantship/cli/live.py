@@ -14,7 +14,7 @@ from rich.text import Text
 
 from quantship.cli.terminal import STYLES, console, say
 from quantship.runner.results import Event, Finished, Listener, Retrying, Working
-from quantship.system.text import duration_text
+from quantship.system.text import duration_text, printable
 
 FIRST_LINE_SECONDS, LINE_SECONDS = 3, 20  # how often progress is printed into a file or pipe
 
@@ -51,7 +51,7 @@ class _Display:
         for activity in activities:
             now = activity.latest
             bar = ProgressBar(now.total, now.done, width=20) if now.total else ""
-            words = Text(f"{now.step:{self._width}}  {now.activity}")
+            words = Text(f"{now.step:{self._width}}  {printable(now.activity)}")
             table.add_row(self._spinner, words, bar, activity.remaining())
         return table
 

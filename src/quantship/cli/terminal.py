@@ -9,27 +9,48 @@ from rich.text import Text
 
 from quantship.errors import Problem
 from quantship.planner.inspection import Inspection
+from quantship.planner.plan import Plan
 from quantship.planner.preview import Preview
-from quantship.runner.results import RunResult
-from quantship.system.text import duration_text, size_text
+from quantship.runner.results import RunResult, held_back, published
+from quantship.system.text import duration_text, printable, shortened, size_text
 
 STYLES = {"done": "green", "passed": "green", "cached": "cyan", "running": "yellow"}
 STYLES |= {"failed": "bold red", "killed": "bold red"}
+QUOTE_LINES, QUOTE_WIDTH = 6, 200
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 
 def say(*parts: str | tuple[str, str]) -> None:
-    """Print one line, unwrapped so that paths and commands can be copied."""
-    console.print(Text.assemble(*parts), soft_wrap=True)
+    """Print one line, unwrapped so that paths and commands can be copied.
+
+    Any part may hold a user's text, so markup is never read, and control characters are escaped.
+    """
+    styled = ((part, "") if isinstance(part, str) else part for part in parts)
+    line = Text.assemble(*((printable(text), style) for text, style in styled))
+    console.print(line, soft_wrap=True)
 
 
 def show_problems(problems: Sequence[Problem]) -> None:
     for problem in problems:
         place = f"{problem.place}: " if problem.place else ""
         say(("error: ", "bold red"), (place, "bold"), problem.message)
-        if problem.remedy:
-            say(f"  {problem.remedy}")
+        _show_quote(problem.quote)
+        _show_remedy(problem.remedy)
+
+
+def _show_quote(quote: str) -> None:
+    """Show a prompt, a reply or a command's output: its first and last lines, if it has many."""
+    lines, half = quote.strip("\n").split("\n") if quote else [], QUOTE_LINES // 2
+    if len(lines) > QUOTE_LINES + 1:
+        lines[half:-half] = [f"... {len(lines) - QUOTE_LINES} more lines"]
+    for line in lines:
+        say(("  | ", "dim"), shortened(line, QUOTE_WIDTH))
+
+
+def _show_remedy(remedy: str, style: str = "") -> None:
+    for line in filter(None, remedy.split("\n")):
+        say((line if line.startswith("  ") else f"  {line}", style))
 
 
 def show_warnings(warnings: Sequence[str]) -> None:
@@ -71,13 +92,13 @@ def show_inspection(found: Inspection) -> None:
         for problem in verdict.problems:
             say(f"  {problem.place}: " if problem.place else "  ", problem.message)
         for remedy in dict.fromkeys(problem.remedy for problem in verdict.problems):
-            say((f"  {remedy}", "cyan"))
+            _show_remedy(remedy, "cyan")
         for warning in verdict.warnings[:1]:
             say(("  slower: ", "yellow"), warning)
     show_warnings(found.warnings)
 
 
-def show_summary(result: RunResult) -> None:
+def show_summary(result: RunResult, plan: Plan) -> None:
     for id, step in result.steps.items():
         show_warnings([f"{id}: {note}" for note in step.notes])
         show_problems([problem.within(id) for problem in step.problems])
@@ -86,11 +107,11 @@ def show_summary(result: RunResult) -> None:
     if skipped := [id for id, step in result.steps.items() if step.status == "skipped"]:
         say(f"Skipped: {', '.join(skipped)}")
     style = "bold green" if result.status == "passed" else "bold red"
-    say((f"{result.name} {result.status}", style), f" in {duration_text(result.seconds)}")
+    held = (", but was held back by a rollback", "bold yellow") if held_back(plan, result) else ""
+    say((f"{result.name} {result.status}", style), f" in {duration_text(result.seconds)}", held)
     say(f"Report: {result.report}")
-    for step in result.steps.values():
-        if "serve" in step.metrics:
-            show_serve_line(step.metrics["serve"], step.metrics.get("serve_proved", False))
+    for metrics in published(plan, result):
+        show_serve_line(metrics["serve"], metrics.get("serve_proved", False))
 
 
 def show_serve_line(line: str, is_proved: bool) -> None:
@@ -106,12 +127,16 @@ def show_runs(records: Sequence[Mapping[str, Any]], store: Path) -> None:
     for record in records:
         steps = record["steps"].items()
         news = [f"{id}: {s['summary']}" for id, s in steps if s["status"] == "failed"]
-        news += [
-            s["summary"] for _, s in steps if s["status"] == "done" and "serve" in s["metrics"]
-        ]
+        news += [s["summary"] for _, s in steps if _is_news(s)]
         say(
             f"{record['started'][:16].replace('T', ' ')} UTC  {record['name']:{width}}  ",
             (f"{record['status']:7}", STYLES[record["status"]]),
             f" {duration_text(record['seconds']):>6}  {'; '.join(news)}".rstrip(),
         )
         say((f"  {record['report']}", "dim"))
+
+
+def _is_news(step: Mapping[str, Any]) -> bool:
+    """Whether a step in a run's record published a version, or was held back from it."""
+    metrics = step["metrics"]
+    return "serve" in metrics and (step["status"] == "done" or bool(metrics.get("held_back")))

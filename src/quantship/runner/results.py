@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from quantship.errors import Problem
+from quantship.planner.plan import Plan
 
 Status = Literal["done", "cached", "failed", "skipped", "running"]
 
@@ -61,6 +62,19 @@ class RunResult:
             "steps": steps,
             "problems": [vars(problem) for problem in self.problems],
         }
+
+
+def published(plan: Plan, result: RunResult) -> list[Mapping[str, Any]]:
+    """List the metrics of each `publish` that passed."""
+    steps = (
+        result.steps[id] for id, step in plan.steps.items() if step.spec.step.kind == "publish"
+    )
+    return [step.metrics for step in steps if "serve" in step.metrics]
+
+
+def held_back(plan: Plan, result: RunResult) -> bool:
+    """Whether a `publish` left `latest` alone, because these weights had been rolled back."""
+    return any(metrics.get("held_back") for metrics in published(plan, result))
 
 
 @dataclass(frozen=True)

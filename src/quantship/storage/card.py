@@ -1,14 +1,14 @@
-"""The model card of a published version, written from its manifest."""
+"""The model card of a published version, written from its public manifest."""
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from quantship.system.text import value_text
+from quantship.system.files import unicode_encoding
+from quantship.system.text import markdown_text, printable, value_text
 
 CARD, BASE_CARD = "README.md", "BASE_README.md"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -16,49 +16,86 @@ _SHOWN = (
     *("merged_onto", "changes", "method", "format", "bits", "group_size", "kl", "top1"),
     *("perplexity", "reference_perplexity", "retention", "regression", "vllm", "logprob_gap"),
     *("architecture", "cosine", "score_error", "rank_correlation", "output_gap"),
+    *("base_ratio", "score", "drop"),
 )
 _PIPELINES = {"classify": "text-classification", "embed": "feature-extraction"}
+_ON_THE_HUB = re.compile(r"([\w./-]+)@[0-9a-f]{40}")
+_HEADER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 
 
 def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
-    """Write a version's card. It is public, so prompts, replies and calibration rows stay out."""
-    base, target = manifest["model"]["name"], manifest["target"]
-    header = {
-        "library_name": "transformers",
-        "tags": ["quantship", "vllm"],
-        **_inherited(base_card),
-    }
-    for step in manifest["steps"].values():  # a merge may have changed what the base does
-        if pipeline := _PIPELINES.get(step["metrics"].get("task")):
-            header["pipeline_tag"] = pipeline
-    if not Path(base).is_absolute():
-        header["base_model"] = base.partition("@")[0]
+    """Write a version's card. All that comes from the manifest is escaped, to stay text."""
+    target, steps = manifest["target"], manifest["steps"]
+    title = markdown_text(f"{manifest['name']} {manifest['version']}")
     lines = [
-        f"---\n{yaml.safe_dump(header, allow_unicode=True)}---\n",
-        f"# {manifest['name']} {manifest['version']}\n",
-        f"Made by quantship from `{base if 'base_model' in header else Path(base).name}` on "
+        f"---\n{yaml.safe_dump(_header(manifest, base_card), allow_unicode=True)}---\n",
+        f"# {title}\n",
+        f"Made by quantship from {markdown_text(manifest['model']['name'])} on "
         f"{manifest['created'][:10]}, for vLLM {target['vllm']} at tensor parallel "
-        f"{', '.join(map(str, target['tensor_parallel']))}.\n",
-        f"```bash\n{manifest['serve']}\n```\n",
+        f"{value_text(target['tensor_parallel'])}.\n",
+        *(["In this folder:\n"] if manifest["serve"].startswith("vllm serve . ") else []),
+        _fenced(manifest["serve"]),
         "| Step | Result |\n|---|---|",
+        *(
+            f"| {markdown_text(id)} | {markdown_text(_result(step))} |"
+            for id, step in steps.items()
+        ),
+        "",
     ]
-    notes = []
-    for id, step in manifest["steps"].items():
-        metrics = step["metrics"]
-        shown = [f"{name} {value_text(metrics[name])}" for name in _SHOWN if name in metrics]
-        lines.append(f"| {id} | {'; '.join(shown) or 'passed'} |")
-        notes += [f"- {id}: {note}" for note in step["notes"]]
+    notes = [f"{id}: {note}" for id, step in steps.items() for note in step["notes"]]
     if not manifest["serve_proved"]:
-        notes.append("- It was not served by vLLM before it was published.")
-    lines += ["", *notes, "", "manifest.json has every option, input digest and metric."]
+        notes.append("It was not served by vLLM before it was published.")
+    lines += [f"- {markdown_text(note)}" for note in notes]
+    lines += [
+        "",
+        "report.html shows the gates. manifest.json has the options, digests and metrics.",
+    ]
     if base_card:
         lines.append(f"{BASE_CARD} is the base model's own card, whose terms still apply.")
     return "\n".join(lines) + "\n"
 
 
-def _inherited(card: Path | None) -> dict[str, Any]:
-    text = card.read_text("utf-8-sig", errors="replace") if card else ""
-    if found := re.match(r"---\n(.*?)\n---", text, re.DOTALL):
-        with suppress(yaml.YAMLError, AttributeError):
-            return {k: v for k, v in yaml.safe_load(found[1]).items() if k in _INHERITED}
-    return {}
+def _result(step: Mapping[str, Any]) -> str:
+    metrics = step["metrics"]
+    names = metrics if step["uses"] == "run" else [name for name in _SHOWN if name in metrics]
+    return "; ".join(f"{name} {value_text(metrics[name])}" for name in names) or "passed"
+
+
+def _fenced(command: str) -> str:
+    """Put a command in a block whose fence is longer than any run of backticks in it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
+    return f"{fence}bash\n{printable(command)}\n{fence}\n"
+
+
+def _header(manifest: Mapping[str, Any], base_card: Path | None) -> dict[str, Any]:
+    header = {"library_name": "transformers", "tags": ["quantship", "vllm"]}
+    header |= _inherited(base_card) if base_card else {}
+    for step in manifest["steps"].values():  # a merge may have changed what the base does
+        if pipeline := _PIPELINES.get(step["metrics"].get("task")):
+            header["pipeline_tag"] = pipeline
+    if on_the_hub := _ON_THE_HUB.fullmatch(manifest["model"]["name"]):
+        header["base_model"] = on_the_hub[1]
+    return header
+
+
+def _inherited(card: Path) -> dict[str, Any]:
+    """Read the fields that carry over from the base's card. What makes no sense is passed over."""
+    content = card.read_bytes()
+    text = content.decode(unicode_encoding(content[:4]), errors="replace")
+    found = _HEADER.match(re.sub("\r\n?", "\n", text))
+    try:  # every scalar as text: a date cannot then be wrong, nor Norwegian's `no` be false
+        fields = found and yaml.load(found[1], yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
+        return {}
+    if not isinstance(fields, dict):
+        return {}
+    return {name: fields[name] for name in _INHERITED if _is_plain(fields.get(name))}
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it is a line of text that is not a null or a local path, or a list of such lines."""
+    lines = value if isinstance(value, list) and value else [value]
+    return all(
+        isinstance(line, str) and line.isprintable() and not re.match(r"$|null$|[~/]", line)
+        for line in lines
+    )

@@ -2,19 +2,19 @@
 
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from quantship.errors import RefusedError
+from quantship.errors import Problem, RefusedError, refusal
 from quantship.storage.store import Store
 from quantship.system.files import is_locked, read_json
 
 FORMAT = 1
+_DAMAGED = "This run is left out. Delete its folder, once you no longer need its report."
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,51 @@ def run_folders(store: Store) -> Iterator[RunFolder]:
 
 def past_runs(store: Store) -> list[tuple[RunFolder, dict[str, Any]]]:
     """List runs and their records, newest first. One that never ended is `running` or `killed`."""
-    found = []
-    for folder in run_folders(store):
-        with suppress(RefusedError):
-            is_active = folder.is_active  # asked first, or a run that just ended would look killed
-            record = read_json(folder.record)
-            if record.get("status") == "running" and not is_active:
-                record["status"] = "killed"
+    return read_runs(store)[0]
+
+
+def read_runs(store: Store) -> tuple[list[tuple[RunFolder, dict[str, Any]]], list[Problem]]:
+    """Return the past runs, and a problem for each record that was left out as damaged."""
+    found, problems = [], []
+    for folder in sorted(run_folders(store), key=lambda folder: folder.path):
+        if not folder.record.exists():  # it is starting, or was killed as it started
+            continue
+        try:
+            record = _read_record(folder)
+        except RefusedError as error:
+            problems += error.problems
+        else:
             found.append((folder, record))
-    return sorted(found, key=lambda run: run[1].get("started", ""), reverse=True)
+    return sorted(found, key=lambda run: run[1]["started"], reverse=True), problems
+
+
+def _read_record(folder: RunFolder) -> dict[str, Any]:
+    is_active = folder.is_active  # asked first, or a run that just ended would look killed
+    try:
+        record = read_json(folder.record)
+    except RefusedError as error:
+        raise RefusedError(replace(error.problems[0], remedy=_DAMAGED)) from None
+    if isinstance(found := record.get("format"), int) and found > FORMAT:
+        cause = f"it has format {found}, and this quantship reads format {FORMAT}"
+        raise refusal(cause, folder.record, "Upgrade quantship.")
+    if field := next(_bad_fields(record), None):
+        raise refusal(f"its `{field}` is missing or damaged", folder.record, _DAMAGED)
+    if record["status"] == "running" and not is_active:
+        record["status"] = "killed"
+    return record
+
+
+def _bad_fields(record: Mapping[str, Any]) -> Iterator[str]:
+    """Yield each field that the commands read, and that is not as quantship writes it."""
+    yield from (n for n in ("name", "started", "report") if not isinstance(record.get(n), str))
+    if record.get("status") not in ("passed", "failed", "running"):
+        yield "status"
+    if not isinstance(seconds := record.get("seconds"), int | float) or not abs(seconds) < 1e12:
+        yield "seconds"
+    if not isinstance(steps := record.get("steps"), dict):
+        yield "steps"
+        return
+    for id, step in steps.items():
+        for name, kind in (("status", str), ("summary", str), ("metrics", dict)):
+            if not isinstance(step, dict) or not isinstance(step.get(name), kind):
+                yield f"steps.{id}.{name}"

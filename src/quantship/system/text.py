@@ -1,8 +1,18 @@
-"""Numbers and lists, worded for people."""
+"""Numbers and lists worded for people, and users' text made safe to show."""
 
 import difflib
+import html
 import re
 from collections.abc import Iterable
+
+# Controls, line separators, what reverses the direction of text, and halves of characters.
+_UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKDOWN = re.compile(
+    r"[\\`*\[\]|~$]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # within a word, an underscore is plain
+    r"|^[#+=-](?![0-9])|(?<=^[0-9])[.)](?= )"  # headings and lists
+    r"|(?<=http):|(?<=https):|(?<=www)\."  # bare addresses
+)
 
 
 def size_text(count: float) -> str:
@@ -52,3 +62,17 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 def natural_order(name: str) -> list[str]:
     """Return a sort key that puts layers.2 before layers.10."""
     return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Write each control character as its escape, such as `\\x1b`, but for those in `keep`."""
+    return _UNPRINTABLE.sub(lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
+
+
+def markdown_text(text: str) -> str:
+    """Escape text for one line or cell of Markdown, so that it renders as it was written."""
+    return html.escape(_MARKDOWN.sub(r"\\\g<0>", printable(text).strip()), quote=False)
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."

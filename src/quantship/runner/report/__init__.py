@@ -1,28 +1,24 @@
-"""The record of a run: run.json for programs, and one self-contained page for people."""
+"""The record of a run: run.json for programs, and one self-contained page for people.
+
+Both stay on this machine, so they hold prompts, replies and paths in full.
+"""
 
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from quantship.errors import redact
 from quantship.planner.plan import Plan
-from quantship.runner.report import figures
-from quantship.runner.results import RunResult
+from quantship.planner.ties import PlannedStep
+from quantship.runner.report.figures import graph
+from quantship.runner.results import RunResult, StepResult, held_back
+from quantship.steps.common.report import environment, rendered
 from quantship.storage.history import FORMAT, RunFolder
 from quantship.system.files import write_bytes, write_json
 from quantship.system.machine import package_versions
-from quantship.system.text import duration_text, size_text, value_text
 
-
-@cache
-def _page() -> Any:
-    import jinja2  # not needed for `plan`
-
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"duration": duration_text, "size": size_text, "value": value_text}
-    environment.globals |= {"figures": figures, "versions": package_versions()}
-    return environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 
 def write_report(
@@ -39,5 +35,25 @@ def write_report(
         "git": plan.git and vars(plan.git),
     }
     write_json(folder.record, record)
-    page = _page().render(plan=plan, result=result, record=record, started=started)
-    write_bytes(folder.report, redact(page).encode(errors="backslashreplace"))
+    steps = {id: _as_in_a_manifest(plan.steps[id], done) for id, done in result.steps.items()}
+    shown = {"plan": plan, "result": result, "record": record, "steps": steps, "started": started}
+    page = rendered(_pages(), "page.html", **shown, held_back=held_back(plan, result))
+    write_bytes(folder.report, page.encode())
+
+
+@cache
+def _pages() -> "Environment":
+    pages = environment(Path(__file__).parent)
+    pages.filters["last_part"] = lambda place: Path(place).name
+    pages.globals |= {"graph_of": graph, "versions": package_versions()}
+    return pages
+
+
+def _as_in_a_manifest(step: PlannedStep, result: StepResult) -> dict[str, Any]:
+    return {
+        "uses": step.spec.step.name,
+        "key": result.key,
+        "options": step.checked.options.model_dump(mode="json", exclude_none=True),
+        "inputs": result.inputs,
+        "metrics": result.metrics,
+    }

@@ -16,7 +16,7 @@ from pydantic import PlainValidator, ValidationInfo, WrapValidator
 from quantship.errors import Problem
 from quantship.steps.common.options import invalid
 from quantship.storage.remote import HUB, is_url
-from quantship.system.text import suggestion
+from quantship.system.text import printable, suggestion
 
 _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz)$", re.IGNORECASE)
 
@@ -118,6 +118,11 @@ def _location(value: Any, info: ValidationInfo) -> Path | str:
     if not isinstance(value, str | Path) or not str(value).strip():
         raise invalid("this should be a folder or a URL", "Write it like exports/NAME.")
     value = str(value).removeprefix("file://")
+    if printable(value) != value:
+        cause = f"`{printable(value)}` holds a line break or another control character"
+        raise invalid(
+            cause, "Write it on one line. In YAML's double quotes, `\\` starts an escape."
+        )
     return value.rstrip("/") if is_url(value) else beside_spec(Path(value), info)
 
 

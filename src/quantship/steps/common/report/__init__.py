@@ -1,0 +1,54 @@
+"""Reports as self-contained pages: a published version's, and what a run's own shares with it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantship.checkpoint.folder import REPORT
+from quantship.errors import redact
+from quantship.steps.common.gates import Gate, measured_gates
+from quantship.steps.common.report import plot
+from quantship.system.text import duration_text, printable, size_text, value_text
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+__all__ = ["REPORT", "environment", "is_table", "published_report", "rendered"]
+
+_TABLES = ("replies", "worst_rows", "graded_rows", "layer_errors", "intervals", "tensor_parallel")
+
+
+def published_report(manifest: Mapping[str, Any]) -> str:
+    """Write a version's report. It reads only the public manifest, and so can tell no more."""
+    return rendered(environment(), "published.html", manifest=manifest)
+
+
+@cache
+def environment(*folders: Path) -> "Environment":
+    """Load the shared templates, and those in `folders`."""
+    import jinja2  # not needed for `plan`
+
+    loader = jinja2.FileSystemLoader([Path(__file__).parent, *folders])
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    pages.filters |= {"duration": duration_text, "size": size_text, "value": value_text}
+    pages.globals |= {"gates_of": _gates, "is_table": is_table}
+    pages.globals |= {"error_plot": plot.error_plot, "plot_width": plot.WIDTH}
+    return pages
+
+
+def rendered(pages: "Environment", template: str, **values: object) -> str:
+    return printable(redact(pages.get_template(template).render(values)), keep="\n\t")
+
+
+def is_table(name: str, value: object) -> bool:
+    """Whether a metric is too long for one line, and has a section of its own."""
+    return name in _TABLES and isinstance(value, Mapping | Sequence)
+
+
+def _gates(steps: Mapping[str, Any]) -> Iterator[tuple[str, Gate, Sequence[float] | None]]:
+    """Yield each gate that was measured, with its step's id and its metric's interval."""
+    for id, step in steps.items():
+        limits, metrics = step["options"].get("require") or {}, step["metrics"]
+        for gate in measured_gates(limits.items(), metrics):
+            yield id, gate, metrics.get("intervals", {}).get(gate.metric)

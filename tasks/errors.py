@@ -1,0 +1,65 @@
+"""Errors as Prefect's server may keep them: with no quote, no local path and no traceback.
+
+Prefect stores whatever leaves a flow or a task, in its state and in its log.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from quantship.errors import (
+    FailedError,
+    Problem,
+    QuantshipError,
+    RefusedError,
+    TransientError,
+    expected,
+    redact,
+)
+from quantship.steps.common.privacy import public_problem
+from quantship.system.text import printable
+
+FLOW = "export"
+_BUG = "This is a bug in quantship. Please report it, with the traceback from the worker's output."
+
+
+@contextmanager
+def public_errors() -> Iterator[None]:
+    """Replace an error by its public form, of the same kind. The whole of it stays on the machine."""
+    try:
+        yield
+    except Exception as raised:
+        error = expected(raised) or FailedError(Problem(type(raised).__name__, remedy=_BUG))
+        problems = tuple(map(public_problem, error.problems))
+        if error is not raised or problems != error.problems:
+            _log_locally(error, raised)
+        kind = next(
+            (k for k in (RefusedError, TransientError) if isinstance(error, k)), FailedError
+        )
+        public = kind(*problems)
+        public.is_public = True
+        raise public from None
+
+
+def original(error: BaseException) -> BaseException:
+    """Return the error that `public_errors` replaced, for a caller on the same machine."""
+    while isinstance(error, QuantshipError) and error.is_public and error.__context__:
+        error = error.__context__
+    return error
+
+
+def _log_locally(error: QuantshipError, raised: Exception) -> None:
+    """Print a problem's paths, or a bug's traceback. Workers' output is often collected: no quote."""
+    bug = None if expected(raised) else raised
+    text = printable(redact(str(error)), keep="\n")
+    logging.getLogger("quantship").error("%s", text, exc_info=bug, extra={"send_to_api": False})
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    if getattr(record, "flow_name", None) == FLOW:
+        record.exc_info = record.exc_text = None  # each of its lines holds a path
+    return True
+
+
+for _logger in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_logger).addFilter(_without_traceback)

@@ -23,11 +23,17 @@ ENVIRONMENT_BYTES = 10 * 2**30  # nearly all of it CUDA, which uv shares between
 class Environment:
     name: str
     lock: Path
+    size: int = ENVIRONMENT_BYTES
+
+    @property
+    def recipe(self) -> str:
+        """A digest of its pins, for the key of a step whose result depends on them."""
+        return hashlib.sha256(self.lock.read_bytes()).hexdigest()
 
     @property
     def folder(self) -> Path:
-        recipe = hashlib.sha256(self.lock.read_bytes() + sys.base_prefix.encode()).hexdigest()
-        return cache_folder() / "environments" / f"{self.lock.stem}-{recipe[:12]}"
+        digest = hashlib.sha256(self.lock.read_bytes() + sys.base_prefix.encode()).hexdigest()
+        return cache_folder() / "environments" / f"{self.lock.stem}-{digest[:12]}"
 
     @property
     def is_built(self) -> bool:
@@ -35,7 +41,7 @@ class Environment:
 
     @property
     def disk_needed(self) -> dict[Path, int]:
-        return {} if self.is_built else {self.folder: ENVIRONMENT_BYTES}
+        return {} if self.is_built else {self.folder: self.size}
 
     def program(self, name: str, progress: Progress) -> str:
         """Return the path of one of the environment's programs, building it on first use."""

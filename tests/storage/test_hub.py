@@ -13,14 +13,6 @@ TO_HUB = PUBLISH | {"to": "hf://acme/bot", "retries": 0}
 GATE = {"uses": "evaluate", "data": "heldout.jsonl", "require": {"max_regression": 0.05}}
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with stand_in.running(tmp_path / "hf") as running:
-        for name, value in running.variables.items():
-            monkeypatch.setenv(name, value)
-        yield running
-
-
 @pytest.mark.slow
 def test_versions_are_private_branches_and_main_follows_only_a_verified_one(project, hub):
     (project.folder / "base" / "old.txt").write_text("only in the first")

@@ -23,14 +23,17 @@ from quantship.storage import releases
 from quantship.storage.destinations import open_destination
 from quantship.storage.digests import Digests
 source, to, calls = *map(pathlib.Path, sys.argv[1:3]), itertools.count()
-files = {f.name: f for f in sorted(source.iterdir(), key=lambda f: f.name == "manifest.json")}
-listing = Digests(None).listing(source)
+def contents(version):
+    record = source.with_name("manifest.json")
+    record.write_text((source / "manifest.json").read_text().replace("v0001", version))
+    files = {f.name: f for f in source.iterdir() if f.name != record.name} | {record.name: record}
+    return files, {name: Digests(None).entry(file) for name, file in files.items()}
 def die(event, _):
     is_change = event in ("os.rename", "os.symlink", "os.mkdir", "os.remove")
     if is_change and next(calls) == int(sys.argv[3]):
         os.kill(os.getpid(), 9)
 sys.addaudithook(die)
-releases.publish(open_destination(to), lambda _: (files, listing), 1, lambda *_: None)
+releases.publish(open_destination(to), contents, 1, lambda *_: None)
 """
 
 

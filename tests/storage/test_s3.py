@@ -2,59 +2,19 @@
 
 import json
 import shutil
-import socket
 import subprocess
-from contextlib import suppress
 
 import pytest
-import s3fs
 
 from quantship.errors import TransientError
 from quantship.storage.destinations.bucket import Bucket
-from quantship.system.machine import free_port
-from quantship.system.processes import guarded
 
 from support import models
-from support.installing import conda_program
-from support.project import MERGE, PUBLISH, QUANTSHIP, assert_whole, retrain, statuses, wait_for
+from support.places import S3_SECRET
+from support.project import MERGE, PUBLISH, QUANTSHIP, assert_whole, retrain, statuses
 from support.steps import check_step, run_step
 
 pytestmark = pytest.mark.slow
-
-KEY, SECRET = "tester", "s3-secret-for-the-tests"
-
-
-@pytest.fixture(scope="module")
-def endpoint(tmp_path_factory):
-    folder, weed = tmp_path_factory.mktemp("s3"), conda_program("weed", "seaweedfs")
-    keys = [{"accessKey": KEY, "secretKey": SECRET}]
-    user = {"name": KEY, "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-    parts = ("master", "volume", "filer", "s3")
-    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
-    options = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": folder, "s3": "true"}
-    options |= {"s3.config": folder / "users.json", "s3.port.iceberg": 0, "volume.max": 50}
-    options |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 64}
-
-    def listens():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3.port"])):
-            return True
-
-    with guarded(
-        [weed, "server", *(f"-{name}={value}" for name, value in options.items())], cwd=folder
-    ):
-        wait_for(listens)
-        yield f"http://127.0.0.1:{ports['s3.port']}"
-
-
-@pytest.fixture
-def s3(endpoint, monkeypatch):
-    variables = {"ENDPOINT_URL": endpoint, "ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET}
-    for name, value in (variables | {"EC2_METADATA_DISABLED": "true"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    system = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
-    system.makedirs("models", exist_ok=True)
-    return system
 
 
 def test_a_weekly_export_from_a_bucket_into_a_bucket(project, s3, tmp_path):
@@ -90,7 +50,7 @@ def test_a_weekly_export_from_a_bucket_into_a_bucket(project, s3, tmp_path):
     assert "rolled back" in project.run()["publish"]["notes"][0]
     assert s3.cat("models/bot/latest") == b"v0001\n"
     assert not [
-        f for f in project.store.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()
+        f for f in project.store.rglob("*") if f.is_file() and S3_SECRET.encode() in f.read_bytes()
     ]
 
 

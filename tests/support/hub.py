@@ -51,6 +51,10 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def do_GET(self):
+        with self.server.one_at_a_time:
+            self.route()
+
+    def route(self):
         self.hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         is_owner = self.headers.get("Authorization") == f"Bearer {TOKEN}"
@@ -91,7 +95,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def branch(self, branches, name):
         if self.command == "DELETE":
-            del branches[name]
+            if branches.pop(name, None) is None:
+                return self.answer({}, 404, X_Error_Code="RevisionNotFound")
         elif name in branches:
             return self.answer({}, 409)
         else:
@@ -136,7 +141,10 @@ class Handler(BaseHTTPRequestHandler):
         self.answer({"files": asked})
 
     def commit(self, repo, files, _):
-        for line in map(json.loads, self.body.splitlines()[1:]):
+        header, *lines = map(json.loads, self.body.splitlines())
+        if header["value"].get("parentCommit") not in (None, self.hub.commit_of(files)):
+            return self.answer({"error": "A commit has happened since."}, 412)
+        for line in lines:
             kind, value = line["key"], line["value"]
             if kind == "deletedFile":
                 del files[value["path"]]
@@ -146,7 +154,9 @@ class Handler(BaseHTTPRequestHandler):
                 content = base64.b64decode(value["content"])
                 files[value["path"]] = content.swapcase() if self.hub.garbles else content
         commit = self.hub.commit_of(files)
-        self.answer({"commitUrl": f"{self.hub.url}/{repo}/commit/{commit}", "commitOid": commit})
+        return self.answer(
+            {"commitUrl": f"{self.hub.url}/{repo}/commit/{commit}", "commitOid": commit}
+        )
 
     def resolve(self, repo, files, name):
         if name not in files:
@@ -167,10 +177,11 @@ class Handler(BaseHTTPRequestHandler):
 def running(home):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hub = hub = Hub()
+        server.one_at_a_time = threading.Lock()
         hub.url = f"http://127.0.0.1:{server.server_port}"
         hub.variables = {"HF_ENDPOINT": hub.url, "HF_TOKEN": TOKEN, "HF_HOME": str(home)}
         hub.variables |= {"HF_HUB_CACHE": str(home / "hub"), "HF_HUB_DISABLE_XET": "1"}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield hub
         finally:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from quantship.errors import refusal
 from quantship.progress import Progress, silent
+from quantship.storage.records import is_digest
 from quantship.system.files import write_json
 
 LARGE_BYTES = 16 * 2**20  # anything smaller is hashed every time
@@ -39,9 +40,9 @@ class Digests:
         status = _status(path)
         if status.st_size < LARGE_BYTES:
             return _hash(path, silent)
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             memo = json.loads(_memo(self.folder, status).read_bytes()) if self.folder else {}
-            if memo["signature"] == _signature(status):
+            if memo["signature"] == _signature(status) and is_digest(memo["sha256"]):
                 return str(memo["sha256"])
         return None
 
@@ -73,13 +74,16 @@ class Digests:
         files = (file for file in sorted(folder.rglob("*")) if file.is_file())
         return {file.relative_to(folder).as_posix(): self.entry(file, progress) for file in files}
 
-    def damage(self, folder: Path, listing: Listing, progress: Progress | None) -> str | None:
+    def damage(
+        self, folder: Path, listing: Listing, progress: Progress | None, afresh: bool = False
+    ) -> str | None:
         """The first listed file that is not as it was. Without `progress`, hashes no large file."""
+        hashed = self.afresh if afresh else self.of
         for name, expected in listing.items():
             file = folder / name
             if not file.is_file() or file.stat().st_size != expected["size"]:
                 return name
-            digest = self.of(file, progress) if progress else self.known(file)
+            digest = hashed(file, progress) if progress else self.known(file)
             if digest and digest != expected["sha256"]:
                 return name
         return None

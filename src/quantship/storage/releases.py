@@ -2,31 +2,89 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from quantship.checkpoint.folder import MANIFEST
-from quantship.errors import refusal
+from quantship.errors import RefusedError, refusal
 from quantship.progress import Progress, silent
-from quantship.storage.destinations.base import FORMAT, WITHDRAWN, Destination, parse_record
-from quantship.storage.digests import Listing
+from quantship.storage.destinations.base import (
+    LATEST,
+    WITHDRAWN,
+    ConflictError,
+    Destination,
+    number,
+)
+from quantship.storage.digests import Listing, weights_digest
+from quantship.storage.records import FORMAT, Manifest, is_version, parse_manifest, parse_withdrawn
 from quantship.system.text import suggestion
 
-Manifest = Mapping[str, Any]
+T = TypeVar("T")
+MOST_CONFLICTS = 10
 
 
 def manifest_of(to: Destination, version: str | None) -> Manifest | None:
+    """Read a version's manifest. Return None if it is absent or damaged."""
     content = to.read(version, MANIFEST) if version else None
-    return parse_record(content, to.location(version)) if version and content else None
+    return parse_manifest(content, to.location(version)) if version and content else None
+
+
+def own_versions(to: Destination) -> dict[str, Manifest]:
+    """Return the versions that quantship wrote, oldest first. A copy of one is the user's."""
+    found = {}
+    for version in to.versions():
+        content = to.read(version, MANIFEST) or b""
+        with suppress(RefusedError):  # of a later format, or another tool's
+            if (manifest := parse_manifest(content, version)) and manifest["version"] == version:
+                found[version] = manifest
+    return found
 
 
 def withdrawn(to: Destination) -> dict[str, str]:
     """Return the versions that were rolled back, each with its checkpoint's digest."""
-    if not (content := to.read(None, WITHDRAWN)):
-        return {}
-    if not (record := parse_record(content, to.location(WITHDRAWN))):
-        raise refusal("the file is damaged", to.location(WITHDRAWN), "Repair or delete it.")
-    return dict(record["versions"])
+    return _withdrawals(to)["versions"]
+
+
+def withdrawn_as(to: Destination, checkpoint: str, weights: str | None) -> str | None:
+    """Name the rolled-back version that a checkpoint would bring back, if there is one."""
+    latest, record = manifest_of(to, to.latest()), _withdrawals(to)
+    if latest and latest["checkpoint"] == checkpoint:
+        return None
+    # A later version with these weights was asked for, by `--force` or by `rollback --to`.
+    is_served = latest and weights_digest(latest["files"]) == weights
+    since = number(latest["version"]) if latest and is_served else 0
+    for version, digest in reversed(record["versions"].items()):
+        is_same = weights and record["weights"].get(version) == weights
+        if digest == checkpoint or (is_same and number(version) > since):
+            return version
+    return None
+
+
+def _withdrawals(to: Destination) -> dict[str, dict[str, str]]:
+    """Read WITHDRAWN. Where it lacks a version's weights, take them from that one's manifest."""
+    if (content := to.read(None, WITHDRAWN)) is None:
+        return {"versions": {}, "weights": {}}
+    record = parse_withdrawn(content, to.location(WITHDRAWN))
+    for version in record["versions"].keys() - record["weights"].keys():
+        manifest = manifest_of(to, version)
+        if manifest and manifest["checkpoint"] == record["versions"][version]:
+            record["weights"][version] = weights_digest(manifest["files"])
+    return record
+
+
+def _withdrawn_file(versions: Mapping[str, str], weights: Mapping[str, str]) -> bytes:
+    known = {version: weights[version] for version in versions if version in weights}
+    return json.dumps({"format": FORMAT, "versions": versions, "weights": known}, indent=2).encode()
+
+
+def _exclusively(to: Destination, change: Callable[[], T]) -> T:
+    """Make a change that rests on what it read, again from the start if another got in first."""
+    for _ in range(MOST_CONFLICTS):
+        with suppress(ConflictError), to.exclusive():
+            return change()
+    with to.exclusive():
+        return change()
 
 
 def publish(
@@ -34,57 +92,95 @@ def publish(
     contents: Callable[[str], tuple[Mapping[str, Path], Listing]],
     keep: int | None,
     progress: Progress,
-) -> str:
-    """Add a version, make it the latest, and remove those beyond `keep`.
+    instead: Callable[[], T | None] = lambda: None,
+) -> str | T:
+    """Add a version, make it the latest, remove those beyond `keep`, and return its name.
 
-    `contents` gives the files for a version's name, with the manifest last.
+    `contents` gives the files for a version's name, with the manifest last. `instead` is asked
+    under the lock. If it has an answer, that is returned, and nothing is added.
     """
-    to.check()
-    progress("reserving a version")
-    with to.exclusive():
-        version = to.reserve()
+
+    def change() -> str | T:
+        if (answer := instead()) is not None:
+            return answer
+        record = _withdrawals(to)
+        unwanted = record["versions"]
+        version = to.reserve(unwanted)
         to.add(version, *contents(version), progress)
         progress("moving latest")
-        to.point(version, None)
+        try:
+            # Written again, with weights that may so far be only in a manifest that `keep` removes.
+            to.point(version, _withdrawn_file(unwanted, record["weights"]) if unwanted else None)
+        except ConflictError:
+            if to.latest() != version:
+                to.remove(version)
+            raise
         if keep:
-            versions, unwanted = to.versions(), withdrawn(to)
-            oldest_kept = [v for v in versions if v not in unwanted or v == version][-keep:][0]
-            for old in versions[: min(versions.index(oldest_kept), versions.index(version))]:
-                to.remove(old)
-    return version
+            older = [v for v in own_versions(to) if number(v) < number(version)]
+            oldest_kept = [*(v for v in older if v not in unwanted), version][-keep:][0]
+            for old in older:
+                # The hub lets a rollback in as soon as `latest` has moved.
+                if number(old) < number(oldest_kept) and old != to.latest():
+                    to.remove(old)
+        return version
+
+    to.check()
+    progress("reserving a version")
+    return _exclusively(to, change)
 
 
 def roll_back(to: Destination, wanted: str | None = None) -> tuple[str, Manifest]:
     """Move `latest`. Return the version that it named before, and the new one's manifest."""
-    if not to.latest():
-        remedy = "Give the `to` of a `publish` step."
-        raise refusal("nothing has been published here", to.location("").rstrip("/@"), remedy)
-    with to.exclusive():
-        current, unwanted = str(to.latest()), withdrawn(to)
-        manifests = {v: found for v in to.versions() if (found := manifest_of(to, v))}
-        version = wanted or _last_good(to, current, manifests, unwanted)
-        if version not in manifests:
-            raise refusal("there is no such version", version, suggestion(version, manifests))
-        manifest = manifests[version]
-        if damaged := to.damage(version, manifest["files"], silent):
-            remedy = "Choose another version, with `--to`."
-            raise refusal(f"its {damaged} is damaged", to.location(version), remedy)
-        unwanted |= {
-            name: newer["checkpoint"]
-            for name, newer in manifests.items()
-            if int(name[1:]) > int(version[1:])
-        }
-        unwanted = {v: digest for v, digest in unwanted.items() if digest != manifest["checkpoint"]}
-        to.point(version, json.dumps({"format": FORMAT, "versions": unwanted}, indent=2).encode())
-    return current, manifest
+
+    def change() -> tuple[str, Manifest]:
+        current, record, manifests = to.latest() or "missing", _withdrawals(to), own_versions(to)
+        version = wanted or _last_good(to, current, manifests, record["versions"])
+        manifest = _whole(to, version, manifests)
+        for name, newer in manifests.items():
+            if number(name) > number(version):
+                record["versions"][name] = newer["checkpoint"]
+                record["weights"][name] = weights_digest(newer["files"])
+        unwanted = {v: d for v, d in record["versions"].items() if d != manifest["checkpoint"]}
+        to.point(version, _withdrawn_file(unwanted, record["weights"]))
+        return current, manifest
+
+    if not to.latest() and not (wanted and to.versions()):
+        place = to.location("").rstrip("/@")
+        if own_versions(to):
+            raise refusal(f"`{LATEST}` is missing", place, "Name a version with `--to`.")
+        raise refusal(
+            "nothing has been published here", place, "Give the `to` of a `publish` step."
+        )
+    return _exclusively(to, change)
 
 
 def _last_good(
     to: Destination, current: str, manifests: Mapping[str, Manifest], unwanted: Mapping[str, str]
 ) -> str:
-    bad = {*unwanted.values(), manifests.get(current, {}).get("checkpoint")}
+    place, remedy = to.location(current), "Name a version with `--to`."
+    if not is_version(current):
+        raise refusal(
+            f"`{LATEST}` was set to this by hand, so no version is before it", place, remedy
+        )
+    if not (manifest := manifest_of(to, current)):
+        cause = f"its {MANIFEST} is missing or damaged, so later runs could publish it again"
+        raise refusal(cause, place, "To go back all the same, name a version with `--to`.")
+    bad = {*unwanted.values(), manifest["checkpoint"]}
     for version in reversed(list(manifests)):
-        if int(version[1:]) < int(current[1:]) and manifests[version]["checkpoint"] not in bad:
+        if number(version) < number(current) and manifests[version]["checkpoint"] not in bad:
             return version
     cause = "no earlier version holds another checkpoint that was not rolled back itself"
-    raise refusal(cause, to.location(current), "Name a version with `--to`.")
+    raise refusal(cause, place, remedy)
+
+
+def _whole(to: Destination, version: str, manifests: Mapping[str, Manifest]) -> Manifest:
+    """Return the manifest of a version that can be gone back to, or say why it cannot."""
+    place, remedy = to.location(version), "Choose another version, with `--to`."
+    if version not in to.versions():
+        raise refusal("there is no such version", version, suggestion(version, manifests))
+    manifest = manifest_of(to, version)
+    if not manifest or version not in manifests:
+        raise refusal(f"its {MANIFEST} is damaged, or was not written for it", place, remedy)
+    if damaged := to.damage(version, manifest["files"], silent):
+        raise refusal(f"its {damaged} is damaged", place, remedy)
+    return manifest

@@ -1,5 +1,7 @@
 """Finished steps, each in a folder named by its key. docs/storage.md has the layout."""
 
+import json
+import os
 import secrets
 import shutil
 import time
@@ -13,13 +15,25 @@ from filelock import FileLock, Timeout
 
 from quantship.errors import FailedError, RefusedError, refusal
 from quantship.progress import Progress
-from quantship.storage.digests import Digests, Listing
+from quantship.storage.digests import Digests, Listing, digest_of
+from quantship.storage.records import LISTING, fits
 from quantship.system.files import check_writable, read_json, try_lock, write_json
 
 FORMAT = 1
 CHECKPOINT = "checkpoint"
 LOG = "step.log"
 JOURNAL_SECONDS = 7 * 86400  # after which nobody is coming back to resume
+
+_INGREDIENTS = {"options": dict, "facts": dict, "inputs": dict}
+_ENTRY = {
+    "key": str,
+    "ingredients": _INGREDIENTS,
+    "files": LISTING,
+    "summary": str,
+    "metrics": dict,
+    "notes": [str],
+    "versions": (str, str),
+}
 
 
 @dataclass(frozen=True)
@@ -86,12 +100,11 @@ class Store:
         folder = self.folder(key)
         if not folder.exists():
             return None
-        try:
-            manifest = read_json(folder / "manifest.json")
-            entry = Entry(**{name: manifest[name] for name in Entry.__annotations__})
-        except (RefusedError, KeyError):
+        if not (entry := _read_entry(folder)):
             return "manifest.json"
-        return self.digests.damage(folder / CHECKPOINT, entry.files, progress) or entry
+        checkpoint = folder / CHECKPOINT
+        unlisted = _unlisted(checkpoint, entry.files)
+        return unlisted or self.digests.damage(checkpoint, entry.files, progress) or entry
 
     @contextmanager
     def claim(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:
@@ -134,7 +147,8 @@ class Store:
         shutil.rmtree(folder, ignore_errors=True)
 
     def commit(self, entry: Entry, staged: Path) -> None:
-        write_json(staged / "manifest.json", {"format": FORMAT, **asdict(entry)})
+        manifest = json.loads(json.dumps({"format": FORMAT, **asdict(entry)}, default=os.fspath))
+        write_json(staged / "manifest.json", manifest | {"checksum": digest_of(manifest)})
         self.discard(entry.key, self.folder(entry.key))  # if it was forced, or damaged
         staged.rename(self.folder(entry.key))
 
@@ -146,12 +160,44 @@ class Store:
     def last_ingredients(self, name: str, step: str) -> Mapping[str, Any] | None:
         """Return the ingredients of the step's key when it last passed, to explain a cache miss."""
         try:
-            return read_json(self.root / "history" / name / f"{step}.json")
+            found = read_json(self.root / "history" / name / f"{step}.json")
         except RefusedError:
             return None
+        return found if fits(found, _INGREDIENTS) else None
 
     def record_ingredients(self, name: str, step: str, ingredients: Mapping[str, Any]) -> None:
         write_json(self.root / "history" / name / f"{step}.json", ingredients)
 
+    def serve_flags(self, key: str) -> list[str] | None:
+        """Return a published version's whole flags, where its manifest withholds part of them."""
+        try:
+            found = read_json(self.root / "flags" / f"{key}.json")
+        except RefusedError:
+            return None
+        return found["flags"] if fits(found, {"flags": [str]}) else None
+
+    def record_serve_flags(self, key: str, flags: list[str]) -> None:
+        write_json(self.root / "flags" / f"{key}.json", {"format": FORMAT, "flags": flags})
+
     def _lock(self, key: str) -> Path:
         return self.root / "locks" / f"{key}.lock"
+
+
+def _read_entry(folder: Path) -> Entry | None:
+    """Read an entry's manifest, unless it is damaged. Older ones have no checksum."""
+    try:
+        manifest = read_json(folder / "manifest.json")
+    except RefusedError:
+        return None
+    checksum = manifest.pop("checksum", None)
+    is_sound = fits(manifest, _ENTRY) and checksum in (None, digest_of(manifest))
+    if not is_sound or manifest["key"] != folder.name:
+        return None
+    return Entry(**{name: manifest[name] for name in _ENTRY})
+
+
+def _unlisted(folder: Path, listing: Listing) -> str | None:
+    """Name a file that was added to a checkpoint. No loader reads a hidden one, like .DS_Store."""
+    found = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
+    visible = (path for path in found if not any(part.startswith(".") for part in path.parts))
+    return min((name for path in visible if (name := path.as_posix()) not in listing), default=None)

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantship.errors import refusal
+from quantship.checkpoint.folder import MANIFEST
+from quantship.errors import Problem, RefusedError, TransientError, refusal
 from quantship.steps.common.contract import Job
 from quantship.steps.common.options import Options
 from quantship.storage import releases
 from quantship.storage.destinations import open_destination, place_identity
+from quantship.storage.destinations.base import Destination
+from quantship.storage.records import Manifest
 
 NOTHING_PUBLISHED = "Nothing is published yet to compare it with."
 
@@ -21,7 +24,7 @@ class Previous:
 
     metrics: Mapping[str, Any]  # for the gate to report, since `publish` goes by them
     folder: Path | None = None
-    manifest: Mapping[str, Any] | None = None
+    manifest: Manifest | None = None
 
 
 def default_previous(followers: Sequence[Options], limit: str) -> Path | str:
@@ -46,18 +49,61 @@ def still_holds(place: Path | str, metrics: Mapping[str, Any], checkpoint: str) 
     return latest["checkpoint"] in (metrics.get("previous_checkpoint"), checkpoint)
 
 
+def overtaken_gates(place: Path | str, job: Job) -> list[str]:
+    """Name the gates before a publish that compared with what is no longer the latest there."""
+    gates = [
+        gate
+        for gate in job.ancestors
+        if (previous := getattr(gate.options, "previous", None))
+        and place_identity(previous) == place_identity(place)
+    ]
+    return [
+        gate.id
+        for gate in gates
+        if not any(
+            still_holds(place, gate.record["metrics"], checkpoint)
+            for checkpoint in {gate.given.digest, job.given.digest}
+        )
+    ]
+
+
 @contextmanager
 def published_version(place: Path | str, job: Job) -> Iterator[Previous]:
     """Fetch and verify the latest version, for the length of the block."""
     to = open_destination(place, job.digests)
     found = {"previous": (version := to.latest()), "previous_in": str(place)}
     if not version:
+        if to.read(None, MANIFEST):
+            cause = "`previous` names a version, and not the place that holds the versions"
+            raise refusal(cause, place, "Give the `to` of a `publish` step.")
         yield Previous(found | {"previous_checkpoint": None})
         return
-    manifest = releases.manifest_of(to, version)
-    if not manifest or to.damage(version, manifest["files"], job.progress):
-        remedy = "Roll back to a whole version, or leave the comparison out for one run."
-        raise refusal("the version to compare with is damaged", to.location(version), remedy)
-    (folder := job.scratch / "previous").mkdir()
-    folder = to.fetch(version, manifest["files"], folder, job.progress)
-    yield Previous(found | {"previous_checkpoint": manifest["checkpoint"]}, folder, manifest)
+    try:
+        manifest, folder = _fetch(to, version, job)
+        yield Previous(found | {"previous_checkpoint": manifest["checkpoint"]}, folder, manifest)
+        if name := job.digests.damage(folder, manifest["files"], job.progress):
+            raise _damaged(to, version, name)
+    except Exception as error:
+        if to.latest() != version and not to.read(version, MANIFEST):
+            cause = "another run's `keep` removed the version that was being compared with"
+            raise TransientError(Problem(cause, to.location(version), "Run again.")) from error
+        raise
+
+
+def _fetch(to: Destination, version: str, job: Job) -> tuple[Manifest, Path]:
+    if not (manifest := releases.manifest_of(to, version)):
+        raise _damaged(to, version, MANIFEST)
+    files, folder = manifest["files"], job.scratch / "previous"
+    if not (name := to.damage(version, files, None)):
+        folder.mkdir()
+        to.fetch(version, files, folder, job.progress)
+        name = job.digests.damage(folder, files, job.progress, afresh=True)
+    if name:
+        raise _damaged(to, version, name)
+    return manifest, folder
+
+
+def _damaged(to: Destination, version: str, name: str) -> RefusedError:
+    cause = f"the version to compare with is damaged: its {name} is missing or has changed"
+    remedy = "Roll back to a whole version, or leave the comparison out for one run."
+    return refusal(cause, to.location(version), remedy)

@@ -1,19 +1,21 @@
 """The interface of a place that holds versions. releases.py decides the order of its calls."""
 
-import json
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from quantship.errors import Problem, TransientError, refusal
+from quantship.errors import Problem, TransientError
 from quantship.progress import Progress
 from quantship.storage.digests import Listing
+from quantship.storage.records import is_version
 
-FORMAT = 1
 LATEST = "latest"
 WITHDRAWN = "withdrawn.json"
+
+
+class ConflictError(TransientError):
+    """Another run or a rollback changed the destination first, so this change was not made."""
 
 
 class Destination(Protocol):
@@ -21,12 +23,17 @@ class Destination(Protocol):
         """Refuse a place that cannot be written, or that holds something else. Writes nothing."""
 
     def exclusive(self) -> AbstractContextManager[object]:
-        """Return the lock that is held around every change, where the place has locks."""
+        """Return the lock that is held around every change.
 
-    def latest(self) -> str | None: ...
+        Either nobody else can change the place meanwhile, or `point` raises ConflictError if
+        somebody has. The second kind keeps no rollback waiting for a long upload.
+        """
+
+    def latest(self) -> str | None:
+        """Name the latest version, or whatever else was put in its place by hand."""
 
     def versions(self) -> list[str]:
-        """List the complete versions, oldest first."""
+        """List what may be complete versions, oldest first. Their manifests tell which are."""
 
     def read(self, version: str | None, name: str) -> bytes | None:
         """Read a small file of a version, or of the destination itself. Return None if absent."""
@@ -34,8 +41,8 @@ class Destination(Protocol):
     def damage(self, version: str, listing: Listing, progress: Progress | None) -> str | None:
         """Name the first listed file that has changed, as far as can be told without a download."""
 
-    def reserve(self) -> str:
-        """Reserve the next version's name, which nobody else will get."""
+    def reserve(self, used: Iterable[str] = ()) -> str:
+        """Reserve a name that comes after all that are there or were `used`, and is ours alone."""
 
     def add(
         self, version: str, files: Mapping[str, Path], listing: Listing, progress: Progress
@@ -47,7 +54,8 @@ class Destination(Protocol):
 
     def remove(self, version: str) -> None: ...
 
-    def fetch(self, version: str, listing: Listing, scratch: Path, progress: Progress) -> Path: ...
+    def fetch(self, version: str, listing: Listing, folder: Path, progress: Progress) -> None:
+        """Make the listed files, and no others, readable in an empty folder."""
 
     def location(self, version: str) -> str: ...
 
@@ -55,30 +63,32 @@ class Destination(Protocol):
         """Return the arguments that tell `vllm serve` where the version is."""
 
 
+def number(version: str) -> int:
+    return int(version[1:])
+
+
 def in_order(names: Iterable[str]) -> list[str]:
     """Return the names that are versions, oldest first."""
-    versions = (name for name in names if re.fullmatch(r"v[0-9]{4,}", name))
-    return sorted(versions, key=lambda name: int(name[1:]))
+    return sorted(filter(is_version, names), key=number)
 
 
 def next_version(names: Iterable[str]) -> str:
-    return f"v{int(['v0', *in_order(names)][-1][1:]) + 1:04}"
+    return f"v{max(map(number, in_order(names)), default=0) + 1:04}"
 
 
-def parse_record(content: bytes, place: str) -> dict[str, Any] | None:
-    """Parse a manifest or WITHDRAWN. Return None if it is damaged, or is not ours."""
-    try:
-        record = json.loads(content)
-    except ValueError:
-        return None
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        return None
-    if record["format"] > FORMAT:
-        cause = f"it has format {record['format']}, and this quantship reads format {FORMAT}"
-        raise refusal(cause, place, "Upgrade quantship.")
-    return record
+def conflict(place: str) -> ConflictError:
+    return ConflictError(Problem(f"other runs keep moving `{LATEST}`", place, "Try again."))
 
 
-def miscopied(place: str) -> TransientError:
+class MiscopiedError(TransientError):
+    """A file's copy does not have the listed digest."""
+
+    def __init__(self, *problems: Problem, name: str = "") -> None:
+        super().__init__(*problems)
+        self.name = name
+
+
+def miscopied(location: str, name: str) -> MiscopiedError:
     remedy = f"`{LATEST}` was not moved. Check the disk and the network."
-    return TransientError(Problem("the copy differs from the original", place, remedy))
+    problem = Problem("the copy differs from the original", f"{location}/{name}", remedy)
+    return MiscopiedError(problem, name=name)

@@ -2,25 +2,36 @@
 
 import hashlib
 import time
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from quantship.checkpoint.folder import MANIFEST
 from quantship.errors import refusal
-from quantship.progress import Progress, tracked
-from quantship.storage.destinations.base import LATEST, WITHDRAWN, in_order, miscopied, next_version
-from quantship.storage.digests import CHUNK_BYTES, Listing
+from quantship.progress import Progress, silent, tracked
+from quantship.storage.destinations.base import (
+    LATEST,
+    WITHDRAWN,
+    conflict,
+    in_order,
+    miscopied,
+    next_version,
+)
+from quantship.storage.destinations.turns import Turns, create
+from quantship.storage.digests import CHUNK_BYTES, LARGE_BYTES, Listing
 from quantship.storage.remote import file_system, remote_errors
 
 ABANDONED_SECONDS = 2 * 86400
 _CLAIM = ".claim"  # holds the time at which the upload began
+_TURNS = ".turns"
 
 
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._system, self._root = file_system(url)
+        self._turns = Turns(self._system, self._path(None, _TURNS))
+        self._free, self._held = 0, ExitStack()
 
     def check(self) -> None:
         with remote_errors(self.url):
@@ -29,8 +40,13 @@ class Bucket:
             cause = "quantship keeps a version's name here, and will not replace anything else"
             raise refusal(cause, self.location(LATEST), "Move it away, or choose another `to`.")
 
-    def exclusive(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Note the lock's turn. `point` takes the next, which it holds until the block ends."""
+        with remote_errors(self.url):
+            self._free = self._turns.wait()
+        with self._held:
+            yield
 
     def latest(self) -> str | None:
         return (self.read(None, LATEST) or b"").decode(errors="replace").strip() or None
@@ -46,18 +62,22 @@ class Bucket:
     def damage(self, version: str, listing: Listing, progress: Progress | None) -> str | None:
         with remote_errors(self.url):
             found = self._system.find(self._path(version), detail=True)
-        sizes = {name: found.get(self._path(version, name), {}).get("size") for name in listing}
-        return next((name for name in listing if sizes[name] != listing[name]["size"]), None)
+            for name, entry in listing.items():
+                size = found.get(path := self._path(version, name), {}).get("size")
+                if size != entry["size"]:
+                    return name
+                is_read = progress and size < LARGE_BYTES
+                if is_read and self._read_back(path, size, silent) != entry["sha256"]:
+                    return name
+        return None
 
-    def reserve(self) -> str:
+    def reserve(self, used: Iterable[str] = ()) -> str:
+        taken = [*used, *(name.partition("/")[0] for name in self._names())]
         self._remove_abandoned()
-        taken = [*self._holding(_CLAIM), *self.versions()]
         with remote_errors(self.url):
             while True:
                 taken.append(version := next_version(taken))
-                with suppress(FileExistsError):  # a conditional write, which only one can win
-                    began = str(time.time()).encode()
-                    self._system.pipe_file(self._path(version, _CLAIM), began, mode="create")
+                if create(self._system, self._path(version, _CLAIM), str(time.time()).encode()):
                     return version
 
     def add(
@@ -66,10 +86,10 @@ class Bucket:
         try:
             for name, file in files.items():
                 with remote_errors(self.url):
-                    self._upload(file, self._path(version, name), progress)
-                    stored = self._read_back(self._path(version, name), file, progress)
+                    self._upload(file, path := self._path(version, name), progress)
+                    stored = self._read_back(path, file.stat().st_size, progress)
                 if stored != listing[name]["sha256"]:
-                    raise miscopied(f"{self.location(version)}/{name}")
+                    raise miscopied(self.location(version), name)
         except BaseException:
             with suppress(Exception):
                 self.remove(version)
@@ -77,6 +97,9 @@ class Bucket:
 
     def point(self, version: str, withdrawn: bytes | None) -> None:
         with remote_errors(self.url):
+            if not self._turns.take(self._free):
+                raise conflict(self.url)
+            self._held.callback(self._release)
             if withdrawn:
                 self._system.pipe_file(self._path(None, WITHDRAWN), withdrawn)
             self._system.pipe_file(self._path(None, LATEST), f"{version}\n".encode())
@@ -88,11 +111,11 @@ class Bucket:
             for name in sorted(names, key=lambda n: n.endswith(_CLAIM) - n.endswith(MANIFEST)):
                 self._system.rm_file(name)
 
-    def fetch(self, version: str, listing: Listing, scratch: Path, progress: Progress) -> Path:
-        for name in tracked([n for n in listing if "/" not in n], f"fetching {version}", progress):
+    def fetch(self, version: str, listing: Listing, folder: Path, progress: Progress) -> None:
+        for name in tracked(list(listing), f"fetching {version}", progress):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with remote_errors(self.url):
-                self._system.get_file(self._path(version, name), str(scratch / name))
-        return scratch
+                self._system.get_file(self._path(version, name), str(folder / name))
 
     def location(self, version: str) -> str:
         return f"{self.url}/{version}"
@@ -103,18 +126,22 @@ class Bucket:
     def _path(self, version: str | None, name: str = "") -> str:
         return "/".join(filter(None, (self._root, version, name)))
 
-    def _holding(self, name: str) -> list[str]:
+    def _release(self) -> None:
         with remote_errors(self.url):
-            paths = map(PurePosixPath, self._system.find(self._root))
-        own = (
-            path for path in paths if path.name == name and str(path.parent.parent) == self._root
-        )
-        return in_order(path.parent.name for path in own)
+            self._turns.release(self._free)
+
+    def _names(self) -> list[str]:
+        with remote_errors(self.url):
+            return [path.removeprefix(f"{self._root}/") for path in self._system.find(self._root)]
+
+    def _holding(self, name: str) -> list[str]:
+        return in_order(n.removesuffix(f"/{name}") for n in self._names() if "/" in n)
 
     def _remove_abandoned(self) -> None:
         for version in set(self._holding(_CLAIM)) - set(self.versions()):
-            if time.time() - float(self.read(version, _CLAIM) or "inf") > ABANDONED_SECONDS:
-                self.remove(version)
+            with suppress(ValueError):  # a claim that we did not write
+                if time.time() - float(self.read(version, _CLAIM) or "inf") > ABANDONED_SECONDS:
+                    self.remove(version)
 
     def _upload(self, file: Path, path: str, progress: Progress) -> None:
         with file.open("rb") as reader, self._system.open(path, "wb") as writer:
@@ -122,11 +149,11 @@ class Bucket:
                 writer.write(chunk)
                 progress(f"uploading {file.name}", reader.tell(), file.stat().st_size)
 
-    def _read_back(self, path: str, file: Path, progress: Progress) -> str:
+    def _read_back(self, path: str, size: int, progress: Progress) -> str:
         """Download and hash an object. An ETag is no digest of a multipart or encrypted one."""
         digest = hashlib.sha256()
         with self._system.open(path, "rb") as reader:
             while chunk := reader.read(CHUNK_BYTES):
                 digest.update(chunk)
-                progress(f"verifying {file.name}", reader.tell(), file.stat().st_size)
+                progress(f"verifying {path.rpartition('/')[2]}", reader.tell(), size)
         return digest.hexdigest()

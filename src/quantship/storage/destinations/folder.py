@@ -3,7 +3,7 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from quantship.errors import refusal
 from quantship.progress import Progress
 from quantship.storage.destinations.base import LATEST, WITHDRAWN, in_order, miscopied, next_version
 from quantship.storage.digests import CHUNK_BYTES, Digests, Listing
+from quantship.storage.records import is_version
 from quantship.system.files import check_writable, write_bytes
 
 _STAGING = ".staging-"
@@ -42,8 +43,12 @@ class LocalFolder:
                 self._sweep()
 
     def latest(self) -> str | None:
-        link = self.root / LATEST
-        return link.readlink().name if link.is_symlink() else None
+        if not (link := self.root / LATEST).is_symlink():
+            return None
+        if is_version(written := str(link.readlink())):
+            return written
+        target = Path(os.path.realpath(link))  # of a link made by hand, which may lead anywhere
+        return target.name if target.parent == self.root.resolve() else str(target)
 
     def versions(self) -> list[str]:
         return in_order(manifest.parent.name for manifest in self.root.glob(f"v*/{MANIFEST}"))
@@ -55,8 +60,8 @@ class LocalFolder:
     def damage(self, version: str, listing: Listing, progress: Progress | None) -> str | None:
         return self.digests.damage(self.root / version, listing, progress)
 
-    def reserve(self) -> str:
-        return next_version(path.name for path in self.root.iterdir())
+    def reserve(self, used: Iterable[str] = ()) -> str:
+        return next_version([*used, *(path.name for path in self.root.iterdir())])
 
     def add(
         self, version: str, files: Mapping[str, Path], listing: Listing, progress: Progress
@@ -64,7 +69,7 @@ class LocalFolder:
         staged = self.root / f"{_STAGING}{version}"
         for name, file in files.items():
             if _copy(file, staged / name, progress) != listing[name]["sha256"]:
-                raise miscopied(str(file))
+                raise miscopied(self.location(version), name)
         _flush(staged)
         staged.rename(self.root / version)
         for name, entry in listing.items():
@@ -81,8 +86,10 @@ class LocalFolder:
     def remove(self, version: str) -> None:
         (self.root / version).rename(self.root / f"{_STAGING}{version}")  # never half deleted
 
-    def fetch(self, version: str, listing: Listing, scratch: Path, progress: Progress) -> Path:
-        return self.root / version
+    def fetch(self, version: str, listing: Listing, folder: Path, progress: Progress) -> None:
+        for name in listing:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to((self.root / version / name).absolute())
 
     def location(self, version: str) -> str:
         return str(self.root / version)
@@ -92,7 +99,9 @@ class LocalFolder:
 
     def _sweep(self) -> None:
         for leftover in self.root.glob(f"{_STAGING}*"):
-            leftover.unlink() if leftover.is_symlink() else shutil.rmtree(leftover)
+            if (name := leftover.name.removeprefix(_STAGING)) == LATEST or is_version(name):
+                is_folder = leftover.is_dir() and not leftover.is_symlink()
+                shutil.rmtree(leftover) if is_folder else leftover.unlink()
 
 
 def _copy(source: Path, target: Path, progress: Progress) -> str:

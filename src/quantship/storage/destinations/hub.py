@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import (
@@ -23,12 +24,13 @@ from quantship.errors import refusal
 from quantship.progress import Progress, tracked
 from quantship.storage.destinations.base import (
     WITHDRAWN,
+    conflict,
     in_order,
     miscopied,
     next_version,
-    parse_record,
 )
 from quantship.storage.digests import Listing
+from quantship.storage.records import parse_manifest
 from quantship.storage.remote import HUB, remote_errors
 
 _MAIN = "main"
@@ -41,6 +43,7 @@ class HubRepository:
         if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.repo, re.ASCII):
             raise refusal("this is not a hub repository", url, "Write it like hf://owner/name.")
         self._api = HfApi()
+        self._parent: str | None = None  # the commit of `main` that a change rests on
 
     def check(self) -> None:
         with remote_errors(self.url):
@@ -53,21 +56,34 @@ class HubRepository:
         if self.private and not is_private:
             remedy = "Make it private, or set `private: false` to publish to everyone."
             raise refusal("this repository is public", self.url, remedy)
-        if self._files(_MAIN).keys() - {"README.md"} and not self.latest():
+        if self._files(_MAIN).keys() - {"README.md"} and self.latest() in (None, _MAIN):
+            if self.versions():
+                cause = f"its {MANIFEST} is missing or damaged, so it may hold the files of others"
+                raise refusal(
+                    cause, self.url, "Put a version back, with `quantship rollback --to`."
+                )
             cause = "it holds files that quantship did not publish, and would replace"
             raise refusal(cause, self.url, "Choose a new or an empty repository.")
 
-    def exclusive(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Note the commit of `main`. The hub takes `point`'s commit only on top of that one."""
+        with remote_errors(self.url):
+            if not self._api.repo_exists(self.repo):
+                self._api.create_repo(self.repo, private=self.private, exist_ok=True)
+        self._parent = self._head()
+        yield
 
     def latest(self) -> str | None:
-        manifest = parse_record(self.read(None, MANIFEST) or b"", self.url)
-        return manifest.get("version") if manifest else None
+        if (content := self.read(None, MANIFEST)) is None:
+            return None
+        manifest = parse_manifest(content, self.url)
+        return str(manifest["version"]) if manifest else _MAIN
 
     def versions(self) -> list[str]:
-        """List the branches that hold their own manifest. A new one still has that of `main`."""
-        found = {b: parse_record(self.read(b, MANIFEST) or b"", self.url) for b in self._branches()}
-        return [name for name, manifest in found.items() if (manifest or {}).get("version") == name]
+        with remote_errors(self.url), suppress(errors.RepositoryNotFoundError):
+            return in_order(branch.name for branch in self._api.list_repo_refs(self.repo).branches)
+        return []
 
     def read(self, version: str | None, name: str) -> bytes | None:
         """Read a file past the hub's cache, which would give an old copy during an outage."""
@@ -87,14 +103,23 @@ class HubRepository:
                 return name
             if file.lfs and file.lfs.sha256 != entry["sha256"]:
                 return name
+            is_read = progress and not file.lfs  # the hub gives only large files' digests
+            if is_read and self._digest(version, name) != entry["sha256"]:
+                return name
         return None
 
-    def reserve(self) -> str:
+    def reserve(self, used: Iterable[str] = ()) -> str:
+        taken = [*used, *self.versions()]
         with remote_errors(self.url):
-            self._api.create_repo(self.repo, private=self.private, exist_ok=True)
-            version = next_version(self._branches())
-            self._api.create_branch(self.repo, branch=version)  # fails if another run took it
-        return version
+            while True:
+                taken.append(version := next_version(taken))
+                try:
+                    self._api.create_branch(self.repo, branch=version)
+                except errors.HfHubHTTPError as error:
+                    if error.response.status_code != HTTPStatus.CONFLICT:  # another run took it
+                        raise
+                else:
+                    return version
 
     def add(
         self, version: str, files: Mapping[str, Path], listing: Listing, progress: Progress
@@ -108,32 +133,42 @@ class HubRepository:
                     self.repo, [*additions, *stale], commit_message=version, revision=version
                 )
             progress("verifying")
-            if name := self.damage(version, listing, progress) or self._misread(version, listing):
-                raise miscopied(f"{self.location(version)}/{name}")
+            if name := self.damage(version, listing, progress):
+                raise miscopied(self.location(version), name)
         except BaseException:
             with suppress(Exception):
                 self.remove(version)
             raise
 
     def point(self, version: str, withdrawn: bytes | None) -> None:
-        names = self._files(version).keys()
+        if not (names := self._files(version).keys()):  # another run's `keep` has removed it
+            raise conflict(self.url)
         operations = [
             *(CommitOperationCopy(name, name, src_revision=version) for name in names),
             *map(CommitOperationDelete, self._files(_MAIN).keys() - names - {WITHDRAWN}),
             *([CommitOperationAdd(WITHDRAWN, withdrawn)] if withdrawn else []),
         ]
         with remote_errors(self.url):
-            self._api.create_commit(self.repo, operations, commit_message=f"Serve {version}")  # type: ignore[arg-type]
+            try:
+                self._api.create_commit(
+                    self.repo,
+                    operations,  # type: ignore[arg-type]
+                    commit_message=f"Serve {version}",
+                    parent_commit=self._parent,
+                )
+            except errors.HfHubHTTPError:
+                if self._head() != self._parent:
+                    raise conflict(self.url) from None
+                raise
 
     def remove(self, version: str) -> None:
-        with remote_errors(self.url):
+        with remote_errors(self.url), suppress(errors.RevisionNotFoundError):
             self._api.delete_branch(self.repo, branch=version)
 
-    def fetch(self, version: str, listing: Listing, scratch: Path, progress: Progress) -> Path:
-        for name in tracked([n for n in listing if "/" not in n], f"fetching {version}", progress):
+    def fetch(self, version: str, listing: Listing, folder: Path, progress: Progress) -> None:
+        for name in tracked(list(listing), f"fetching {version}", progress):
             with remote_errors(self.url):
-                self._api.hf_hub_download(self.repo, name, revision=version, local_dir=scratch)
-        return scratch
+                self._api.hf_hub_download(self.repo, name, revision=version, local_dir=folder)
 
     def location(self, version: str) -> str:
         return f"{HUB}{self.repo}@{version}"
@@ -141,10 +176,9 @@ class HubRepository:
     def serving(self, version: str, as_latest: bool) -> list[str]:
         return [self.repo] if as_latest else [self.repo, "--revision", version]
 
-    def _branches(self) -> list[str]:
-        with remote_errors(self.url), suppress(errors.RepositoryNotFoundError):
-            return in_order(branch.name for branch in self._api.list_repo_refs(self.repo).branches)
-        return []
+    def _head(self) -> str | None:
+        with remote_errors(self.url):
+            return self._api.model_info(self.repo).sha
 
     def _files(self, revision: str) -> dict[str, RepoFile]:
         with remote_errors(self.url), suppress(errors.RevisionNotFoundError):
@@ -152,12 +186,5 @@ class HubRepository:
             return {f.path: f for f in tree if isinstance(f, RepoFile) and f.path != _ATTRIBUTES}
         return {}
 
-    def _misread(self, version: str, listing: Listing) -> str | None:
-        """Name the first small file that reads back wrong. The hub gives large files' digests."""
-        for name in (name for name, file in self._files(version).items() if not file.lfs):
-            if (
-                hashlib.sha256(self.read(version, name) or b"").hexdigest()
-                != listing[name]["sha256"]
-            ):
-                return name
-        return None
+    def _digest(self, version: str, name: str) -> str:
+        return hashlib.sha256(self.read(version, name) or b"").hexdigest()

@@ -1,0 +1,89 @@
+"""Reading the JSON records that quantship wrote, any of which may since have been damaged."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from quantship.errors import refusal
+
+FORMAT = 1  # of a version's manifest, and of withdrawn.json
+
+Manifest = Mapping[str, Any]
+
+
+def is_version(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"v[0-9]{4,18}", name))
+
+
+def is_digest(text: object) -> bool:
+    return isinstance(text, str) and bool(re.fullmatch("[0-9a-f]{64}", text))
+
+
+def _is_file_name(name: str) -> bool:
+    """Whether the name is that of a file within its folder."""
+    parts = name.split("/")
+    return "\0" not in name and all(p not in ("", ".", "..") and len(p) < 256 for p in parts)
+
+
+def fits(value: Any, shape: Any) -> bool:
+    """Whether a JSON value has a shape.
+
+    A shape is a type or a predicate, `[item]` for a list, `(name, item)` for an object with any
+    names, or a dict of the fields that an object must have.
+    """
+    match shape:
+        case dict():
+            is_object = isinstance(value, dict) and value.keys() >= shape.keys()
+            return is_object and all(fits(value[name], shape[name]) for name in shape)
+        case list():
+            return isinstance(value, list) and all(fits(item, shape[0]) for item in value)
+        case (name, item):
+            return (
+                isinstance(value, dict)
+                and fits([*value], [name])
+                and fits([*value.values()], [item])
+            )
+        case type():
+            return type(value) is shape
+    return bool(shape(value))
+
+
+LISTING = (_is_file_name, {"size": int, "sha256": is_digest})
+_MANIFEST = {
+    "version": is_version,
+    "key": str,
+    "checkpoint": is_digest,
+    "serve_flags": [str],
+    "steps": (str, {"uses": str, "key": str, "options": dict, "metrics": dict}),
+    "files": lambda files: fits(files, LISTING) and "config.json" in files,
+}
+_DIGESTS = (is_version, is_digest)
+
+
+def parse_manifest(content: bytes, place: str) -> Manifest | None:
+    """Parse a version's manifest. Return None if it is damaged, or is not ours."""
+    record = _parse(content, place)
+    return record if fits(record, _MANIFEST) else None
+
+
+def parse_withdrawn(content: bytes, place: str) -> dict[str, dict[str, str]]:
+    """Parse withdrawn.json, whose `weights` older releases did not write."""
+    record = {"weights": {}} | _parse(content, place)
+    if not fits(record, {"versions": _DIGESTS, "weights": _DIGESTS}):
+        remedy = "Restore it. Or delete it, and runs may then publish what was rolled back."
+        raise refusal("the list of versions that were rolled back is damaged", place, remedy)
+    return record
+
+
+def _parse(content: bytes, place: str) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(content)
+    except (ValueError, RecursionError):
+        return {}
+    if not fits(record, {"format": int}):
+        return {}
+    if record["format"] > FORMAT:
+        cause = f"it has format {record['format']}, and this quantship reads format {FORMAT}"
+        raise refusal(cause, place, "Upgrade quantship.")
+    return record

@@ -1,0 +1,73 @@
+"""The three kinds of destination, as their owner reads and edits them without quantship."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from quantship.storage.destinations import open_destination
+
+S3_KEY, S3_SECRET = "tester", "s3-secret-for-the-tests"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Names are `VERSION/FILE`, or a file beside `latest`."""
+
+    to: Any
+
+    def open(self):
+        return open_destination(self.to)
+
+    def versions(self):
+        return sorted({name.partition("/")[0] for name in self.names() if name.startswith("v0")})
+
+    def manifest(self, version):
+        return json.loads(self.read(f"{version}/manifest.json"))
+
+
+class InAFolder(Place):
+    def names(self):
+        return [str(file.relative_to(self.to)) for file in self.to.rglob("*") if file.is_file()]
+
+    def read(self, name):
+        return (self.to / name).read_bytes()
+
+    def write(self, name, content):
+        (self.to / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.to / name).write_bytes(content)
+
+
+@dataclass(frozen=True)
+class InFileSystem(Place):
+    system: Any
+
+    def names(self):
+        own = self.to.rpartition("/")[2]
+        return [path.partition(f"{own}/")[2] for path in self.system.find(self.to)]
+
+    def read(self, name):
+        return self.system.cat_file(f"{self.to}/{name}")
+
+    def write(self, name, content):
+        self.system.pipe_file(f"{self.to}/{name}", content)
+
+
+@dataclass(frozen=True)
+class OnTheHub(Place):
+    hub: Any
+
+    @property
+    def branches(self):
+        self.hub.private.setdefault(repo := self.to.removeprefix("hf://"), True)
+        return self.hub.repos.setdefault(repo, {"main": {}})
+
+    def names(self):
+        return [f"{branch}/{name}" for branch, files in self.branches.items() for name in files]
+
+    def read(self, name):
+        branch, _, file = name.rpartition("/")
+        return self.branches[branch or "main"][file]
+
+    def write(self, name, content):
+        branch, _, file = name.rpartition("/")
+        self.branches.setdefault(branch or "main", {})[file] = content

@@ -16,10 +16,10 @@ from measure import measure, quantship
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.rows import read_rows
 from quantship.data.tokens import Encoder
+from quantship.evaluation.comparison import References
 from quantship.evaluation.fidelity import compare
 from quantship.model.device import choose_device
 from quantship.model.hardware import hardware_for
-from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace
 from quantship.system.machine import cache_folder
 
@@ -99,8 +99,5 @@ class Bench:
         space = Workspace(choose_device("auto"), self.work)
         encoder = Encoder(Checkpoint(reference))
         rows = [encoder.encode(row) for row in read_rows(heldout)]
-        models = [
-            path and StreamedModel(Checkpoint(path).dense(), space)
-            for path in (folder, reference, base)
-        ]
-        return compare(*models, rows)
+        ours, *others = (path and Checkpoint(path).dense() for path in (folder, reference, base))
+        return compare(ours, References(*others), rows, space).figures

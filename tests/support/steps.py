@@ -60,7 +60,8 @@ def run_as_sent(uses, options, job):
 def check_step(uses, model, target=None, **options):
     step, path = STEPS[uses], model.path if isinstance(model, Ran) else model
     merged = any(isinstance(a.options, Merge) for a in getattr(model, "ancestors", ()))
-    info = replace(describe(local_folder(path)), is_merged=merged)
+    quantized = any(a.id == "quantize" for a in getattr(model, "ancestors", ()))
+    info = replace(describe(local_folder(path)), is_merged=merged, is_quantized_here=quantized)
     settings = step.options.model_validate(options)
     if step.resolve_options:
         settings = step.resolve_options(settings, info, [])

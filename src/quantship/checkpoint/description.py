@@ -41,6 +41,7 @@ class ModelInfo:
     packed: Mapping[str, Packing] = field(default_factory=dict)  # by module name
     warnings: tuple[str, ...] = ()
     is_merged: bool = False  # by an earlier step of the same plan
+    is_quantized_here: bool = False  # likewise
     declared: Mapping[str, Any] = field(default_factory=dict)  # its own account of its quantization
     logged_method: str | None = None  # as the recipe or the manifest beside the weights has it
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from quantship.errors import refusal
+from quantship.errors import Problem, RefusedError, refusal
 from quantship.system.text import listed
 
 Message = dict[str, Any]
@@ -49,6 +49,12 @@ _ROLES = {
 }
 
 
+# transformers takes these for itself, or gives them to the template.
+_NOT_VARIABLES = {"self", "conversation", "conversations", "messages", "tools", "chat_template"}
+_NOT_VARIABLES |= {"tokenize", "add_generation_prompt", "continue_final_message"}
+_NOT_VARIABLES |= {"return_assistant_tokens_mask"}
+
+
 def normalized_key(key: object) -> str:
     return "_".join(str(key).lower().split())
 
@@ -82,6 +88,13 @@ def chat_of(fields: Mapping[str, Any], place: str) -> list[Message]:
     return [*opening, *_turns(_decoded(fields.get("history") or []), place), *rest]
 
 
+def completion_turns(fields: Mapping[str, Any]) -> int | None:
+    """Count the messages in the answer of a row that is a pair, such as `prompt`, `completion`."""
+    if any(fields.get(key) for key in (*_CHATS, "history")):
+        return None
+    return len(answer) if _is_turns(answer := _answer(fields)) else 1
+
+
 def tools_of(fields: Mapping[str, Any]) -> Any:
     return _decoded(fields.get("tools")) or None
 
@@ -91,8 +104,30 @@ def template_kwargs_of(fields: Mapping[str, Any], place: str) -> dict[str, Any]:
     if not isinstance(kwargs := _decoded(fields.get("chat_template_kwargs") or {}), dict):
         remedy = 'Write it like {"enable_thinking": false}.'
         raise refusal("`chat_template_kwargs` is not a mapping", place, remedy)
+    check_template_kwargs(kwargs, place)
     # Parquet gives each row the keys of all rows, with nulls for those that it lacks.
     return {str(name): value for name, value in kwargs.items() if value is not None}
+
+
+def check_template_kwargs(kwargs: Mapping[str, Any], place: str) -> None:
+    if taken := _NOT_VARIABLES & kwargs.keys():
+        cause = f"`chat_template_kwargs` cannot set {listed(sorted(taken))}"
+        raise refusal(cause, place, "Give it only the template's own variables.")
+
+
+def as_served(message: Mapping[str, Any]) -> Message:
+    """A message with tool calls as vLLM gives it to a template: arguments decoded, and no null."""
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return dict(message)
+
+    def decoded(call: Any) -> Any:
+        match call:
+            case {"function": {"arguments": str(arguments)} as function}:
+                return {**call, "function": {**function, "arguments": _decoded(arguments or "{}")}}
+        return call
+
+    content = message.get("content") or [{"type": "text", "text": ""}]
+    return {**message, "content": content, "tool_calls": list(map(decoded, calls))}
 
 
 def _decoded(value: Any) -> Any:
@@ -109,28 +144,32 @@ def _message(role: str, content: Any) -> Message:
 def _pair(fields: Mapping[str, Any], place: str) -> Iterator[Message]:
     key = next((key for key in _QUESTIONS if fields.get(key, "") != ""), "")
     question = fields.get(key, "")
-    answers = [fields[key] for key in _ANSWERS if key in fields]
-    answer = next((answer for answer in answers if answer != ""), "")
     extra = fields.get("context") or (fields.get("input") if key != "input" else None)
     if extra not in (None, "") and not isinstance(question, list):
         question = f"{question}\n{extra}"  # as LLaMA-Factory and ms-swift join them
-    for role, said in (("user", question), ("assistant", answer)):
-        is_turns = isinstance(said, list) and any(isinstance(s, dict) and "role" in s for s in said)
-        yield from _turns(said, place) if is_turns else [_message(role, said)]
+    for role, said in (("user", question), ("assistant", _answer(fields))):
+        yield from _turns(said, place) if _is_turns(said) else [_message(role, said)]
+
+
+def _answer(fields: Mapping[str, Any]) -> Any:
+    return next((fields[key] for key in _ANSWERS if fields.get(key, "") != ""), "")
+
+
+def _is_turns(said: Any) -> bool:
+    return isinstance(said, list) and any(isinstance(s, dict) and "role" in s for s in said)
 
 
 def _turns(turns: Any, place: str) -> Iterator[Message]:
     remedy = 'Write a list like [{"role": "user", "content": "..."}].'
     if not isinstance(turns, list):
-        raise refusal(f"the chat is not a list: {str(turns)[:40]!r}", place, remedy)
+        raise RefusedError(Problem("the chat is not a list", place, remedy, quote=str(turns)[:40]))
     for number, turn in enumerate(turns, 1):
         if isinstance(turn, list | tuple) and len(turn) == 2:
             turn = {"user": turn[0], "assistant": turn[1]}
         fields = normalized_fields(turn) if isinstance(turn, dict) else {}
         if speaker := fields.pop("role", None) or fields.pop("from", None):
             if normalized_key(speaker) not in _ROLES:
-                cause = f"message {number} has the unknown role `{str(speaker)[:40]}`"
-                raise refusal(cause, place, f"Choose from: {listed(_ROLES, most=20)}.")
+                raise _unknown_role(str(speaker), number, place)
             content = fields.pop("content" if "content" in fields else "value", None)
             yield fields | _message(_ROLES[normalized_key(speaker)], content)
         elif _is_a_pair(fields):
@@ -138,3 +177,12 @@ def _turns(turns: Any, place: str) -> Iterator[Message]:
             yield from _pair(fields, place)
         else:
             raise refusal(f"message {number} lacks a role or content", place, remedy)
+
+
+def _unknown_role(speaker: str, number: int, place: str) -> RefusedError:
+    """One word is taken for a role. More may be what was said, in the wrong field."""
+    remedy = f"Choose from: {listed(_ROLES, most=20)}."
+    if speaker.isidentifier() and len(speaker) <= 20:
+        return refusal(f"message {number} has the unknown role `{speaker}`", place, remedy)
+    cause = f"message {number} has an unknown role"
+    return RefusedError(Problem(cause, place, remedy, quote=speaker[:40]))

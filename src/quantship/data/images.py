@@ -12,8 +12,8 @@ from transformers.models.auto import processing_auto
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from quantship.checkpoint.reader import Checkpoint
-from quantship.data.rows import Row, image_token
-from quantship.errors import refusal
+from quantship.data.rows import ImagePlaceError, Row, image_token
+from quantship.errors import Problem, RefusedError, refusal
 from quantship.model.catalog import structure_of
 from quantship.model.skeleton import weightless
 
@@ -37,8 +37,8 @@ def open_images(row: Row) -> list[Image.Image]:
             with Image.open(path) as image:
                 images.append(ImageOps.exif_transpose(image).convert("RGB"))
         except (OSError, Image.DecompressionBombError) as error:
-            cause = f"the image cannot be read: {error}"
-            raise refusal(cause, row.place, "Save it again as PNG or JPEG.") from None
+            cause, remedy = "the image cannot be read", "Save it again as PNG or JPEG."
+            raise RefusedError(Problem(cause, row.place, remedy, quote=str(error))) from None
     return images
 
 
@@ -91,7 +91,7 @@ def _pixtral_processor(settings: Mapping[str, Any], pixels: Any, tokenizer: Any)
         inputs = dict(pixels(list(images), patch_size=side, return_tensors="pt"))
         written, *rest = text.split(patch)
         if len(rest) != len(images):
-            raise ValueError("the template does not give one placeholder for each image")
+            raise ImagePlaceError("the template does not give one placeholder for each image")
         for (lines, columns), after in zip(inputs["image_sizes"] // side, rest, strict=True):
             written += line_end.join([patch * int(columns)] * int(lines)) + end + after
         ids = tokenizer.encode(written, add_special_tokens=False, return_tensors="pt")

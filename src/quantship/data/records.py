@@ -9,13 +9,13 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from quantship.data.chats import COLUMNS, STRUCTURED, has_known_columns, normalized_key
-from quantship.errors import RefusedError, refusal
+from quantship.errors import Problem, RefusedError, refusal
 from quantship.system.files import refuse_lfs_pointer, unicode_encoding
 
 MAX_ROW_CHARACTERS = 2**24
@@ -29,19 +29,22 @@ _TYPES = "Give JSON Lines, a JSON array, CSV, Parquet, or a .txt file with a row
 Records = Iterator[tuple[str, Any]]
 
 
-def read_records(path: Path) -> Records:
-    """Yield each record with its place. The content decides the type, as names are often wrong."""
+def read_records(path: Path, extra: Collection[str] = ()) -> Records:
+    """Yield each record with its place. The content decides the type, as names are often wrong.
+
+    `extra` names more columns to keep, any one of which makes a line a table's header.
+    """
     with path.open("rb") as stream:
         start = stream.read(64)
     refuse_lfs_pointer(start, path)
     if start.startswith(b"PAR1"):
-        yield from _parquet(path)
+        yield from _parquet(path, extra)
         return
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise refusal(
             "this is a workbook or an archive", path, "Save it as CSV UTF-8, or unzip it."
         )
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    named = type_by_name(path)
     try:
         with gzip.open(path) if start.startswith(b"\x1f\x8b") else path.open("rb") as raw:
             encoding = unicode_encoding(raw.read(4))
@@ -49,15 +52,25 @@ def read_records(path: Path) -> Records:
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             is_json = re.match(r'\s*(\{\s*"|\[\s*[{"\]])', text.read(4096))
             text.seek(0)
-            if is_json or suffix in (".json", ".jsonl", ".ndjson"):
+            if is_json or named == "json":
                 yield from _json(text, path)
-            elif suffix in (".txt", ".text", ".md"):
+            elif named == "text":
                 lines = enumerate(_lines(text, path), 1)
                 yield from ((f"{path}:{n}", x.removesuffix("\n")) for n, x in lines if x.strip())
             else:
-                yield from _table(_lines(text, path), path)
+                yield from _table(_lines(text, path), path, extra)
     except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError):
         raise refusal("the file is truncated or damaged", path, "Copy it again.") from None
+
+
+def type_by_name(path: Path) -> str:
+    """How a file is read if its content does not say."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return "json"
+    if suffix in (".txt", ".text", ".md"):
+        return "text"
+    return "tsv" if ".tsv" in path.name.lower() else "csv"
 
 
 def _too_long(place: str) -> RefusedError:
@@ -118,15 +131,15 @@ def _bad_json(error: json.JSONDecodeError, place: str, ended: bool) -> RefusedEr
             return refusal("not valid JSON: the file ends early", place, "Copy it again.")
     seen = error.doc[error.pos : error.pos + 20].partition("\n")[0]
     remedy = "JSON takes double quotes, and no comments or trailing commas."
-    return refusal(f"not valid JSON: {error.msg} at {seen!r}", place, remedy)
+    return RefusedError(Problem(f"not valid JSON: {error.msg}", place, remedy, quote=seen))
 
 
-def _table(lines: Iterator[str], path: Path) -> Records:
+def _table(lines: Iterator[str], path: Path, extra: Collection[str]) -> Records:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     top = list(itertools.islice(lines, LINES_ABOVE_HEADER + 1))
     if not any(line.strip() for line in top):
         return
-    above, delimiter, header = _find_header(top, path)
+    above, delimiter, header = _find_header(top, path, extra)
     # A completion may start with a space. Only the header can show that spaces are mere layout.
     padded = f"{delimiter} " in top[above]
     below = itertools.chain(top[above + 1 :], lines)
@@ -151,18 +164,20 @@ def _table(lines: Iterator[str], path: Path) -> Records:
         yield place, {key: _cell(key, cell) for key, cell in zip(header, cells, strict=False)}
 
 
-def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
+def _find_header(top: list[str], path: Path, extra: Collection[str]) -> tuple[int, str, list[str]]:
+    known = COLUMNS.union(extra)
     # A header of one column shows no delimiter, so the first in this order wins.
-    delimiters = "\t" + _DELIMITERS if ".tsv" in path.name.lower() else _DELIMITERS
+    delimiters = "\t" + _DELIMITERS if type_by_name(path) == "tsv" else _DELIMITERS
     for number, line in enumerate(top):
         readings = {}
         for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 readings[delimiter] = list(map(normalized_key, cells))
-        best = max(readings, key=lambda d: len(COLUMNS.intersection(readings[d])), default="")
-        if best and has_known_columns(header := readings[best]):
-            if twice := next((k for k in header if k in COLUMNS and header.count(k) > 1), None):
+        best = max(readings, key=lambda d: len(known.intersection(readings[d])), default="")
+        header = readings.get(best, [])
+        if has_known_columns(header) or any(key in extra for key in header):
+            if twice := next((k for k in header if k in known and header.count(k) > 1), None):
                 cause = f"the column `{twice}` is there twice"
                 raise refusal(cause, f"{path}:{number + 1}", "Rename or remove one.")
             return number, best, header
@@ -171,8 +186,9 @@ def _find_header(top: list[str], path: Path) -> tuple[int, str, list[str]]:
 
 
 def _cell(key: str, cell: str) -> Any:
-    """Parse a CSV cell that holds a list, in JSON or in the Python form that pandas writes."""
-    if key in STRUCTURED and re.match(r"\s*\[\s*[\[{'\"\d\]]", cell):
+    """Parse a CSV cell that holds a list or a mapping, in JSON or as pandas writes Python's."""
+    opening = r"\s*\{" if key == "chat_template_kwargs" else r"\s*\[\s*[\[{'\"\d\]]"
+    if key in STRUCTURED and re.match(opening, cell):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
                 value = parse(cell.strip())
@@ -181,15 +197,17 @@ def _cell(key: str, cell: str) -> Any:
     return cell
 
 
-def _parquet(path: Path) -> Records:
+def _parquet(path: Path, extra: Collection[str]) -> Records:
     import pyarrow
     from pyarrow import parquet
 
     try:
         with parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False) as file:
-            known = [name for name in file.schema_arrow.names if normalized_key(name) in COLUMNS]
+            wanted = COLUMNS.union(extra)
+            known = [name for name in file.schema_arrow.names if normalized_key(name) in wanted]
             batches = file.iter_batches(batch_size=256, columns=known or None)
             rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError) as error:
-        raise refusal(f"not valid Parquet: {error}", path, "Copy it again.") from None
+        problem = Problem("not valid Parquet", str(path), "Copy it again.", quote=str(error))
+        raise RefusedError(problem) from None

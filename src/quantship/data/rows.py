@@ -12,18 +12,24 @@ from typing import Any
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.chats import chat_of, normalized_fields, template_kwargs_of, tools_of
+from quantship.data.chats import (
+    chat_of,
+    completion_turns,
+    normalized_fields,
+    template_kwargs_of,
+    tools_of,
+)
 from quantship.data.records import read_records
-from quantship.errors import refusal
+from quantship.data.template_text import chat_template
+from quantship.errors import Problem, RefusedError, refusal
 from quantship.model.catalog import structure_of
 from quantship.model.kinds import text_type
 from quantship.model.sizes import table_shape
-from quantship.system.files import read_json
 from quantship.system.text import listed
 
 ROWS_CHECKED_IN_PLAN = 1000
 _SHAPES = "Give each row `messages`, `text`, `input_ids`, or a pair such as `prompt`, `completion`."
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _NEED_TORCHVISION = ("llama4",)  # transformers has no other image processor for them
 
 
@@ -38,6 +44,18 @@ class Row:
     tools: Any = None
     images: tuple[Path, ...] = ()  # one for each image part in the messages
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # over the target's
+    prompt_turns: int = 0  # the messages of a `prompt` column, which are no replies
+
+    @property
+    def reply_turns(self) -> list[int]:
+        """The numbers of the assistant's messages, but for those that training leaves out."""
+        return [
+            number
+            for number, message in enumerate(self.messages)
+            if message["role"] == "assistant"
+            and number >= self.prompt_turns
+            and message.get("weight", message.get("loss")) != 0
+        ]
 
     @property
     def identity(self) -> str:
@@ -51,6 +69,10 @@ class Row:
         )
 
 
+class ImagePlaceError(ValueError):
+    """The chat template gives a row's images no places, or the wrong number of them."""
+
+
 @dataclass(frozen=True)
 class Sample:
     rows: list[Row]
@@ -61,7 +83,7 @@ def read_rows(path: Path) -> Iterator[Row]:
     empty = True
     for place, record in read_records(path):
         empty = False
-        yield _parse(record, place, path.parent)
+        yield parse_row(record, place, path.parent)
     if empty:
         raise refusal("the file has no rows", path, _SHAPES)
 
@@ -86,17 +108,17 @@ def sample_rows(path: Path, count: int, seed: int, system: str | None = None) ->
         elif (slot := rng.randrange(index + 1)) < count:
             kept[slot] = (index, row)
     kept.sort(key=lambda entry: entry[0])
-    return Sample([_with_system(row, system) for _, row in kept], index + 1)
+    return Sample([with_system(row, system) for _, row in kept], index + 1)
 
 
-def _with_system(row: Row, system: str | None) -> Row:
+def with_system(row: Row, system: str | None) -> Row:
     if not system or not row.messages or row.messages[0]["role"] == "system":
         return row
     opening = {"role": "system", "content": [{"type": "text", "text": system}]}
-    return replace(row, messages=(opening, *row.messages))
+    return replace(row, messages=(opening, *row.messages), prompt_turns=row.prompt_turns + 1)
 
 
-def _parse(record: Any, place: str, folder: Path) -> Row:
+def parse_row(record: Any, place: str, folder: Path) -> Row:
     fields = normalized_fields(record) if isinstance(record, dict) else {"text": record}
     if messages := chat_of(fields, place):
         return _chat(messages, fields, place, folder)
@@ -132,8 +154,14 @@ def _chat(messages: list[Any], fields: Mapping[str, Any], place: str, folder: Pa
         remedy = "Give one path for each <image> tag or image part."
         raise refusal("the images do not match their places in the chat", place, remedy)
     paths = tuple(folder / str(i).removeprefix("file://").replace("\\", "/") for i in images)
-    tools, kwargs = tools_of(fields), template_kwargs_of(fields, place)
-    return Row(place, messages=tuple(chat), tools=tools, images=paths, template_kwargs=kwargs)
+    return Row(
+        place,
+        messages=tuple(chat),
+        tools=tools_of(fields),
+        images=paths,
+        template_kwargs=template_kwargs_of(fields, place),
+        prompt_turns=len(chat) - (completion_turns(fields) or len(chat)),
+    )
 
 
 def _image_path(image: object) -> object:
@@ -175,9 +203,7 @@ def check_tokenizable(rows: Sequence[Row], model: ModelInfo, trusted: bool = Fal
     """Refuse rows that the model cannot turn into tokens, judging by its side files alone."""
     if not all(row.input_ids for row in rows):
         require_tokenizer(model)
-    if (chat := next((row for row in rows if row.messages), None)) and not _has_chat_template(
-        model
-    ):
+    if (chat := next((row for row in rows if row.messages), None)) and not chat_template(model):
         remedy = 'Add chat_template.jinja to the model, or give rows as {"text": "..."}.'
         raise refusal(f"this is a chat, but {model.label} has no chat template", chat.place, remedy)
     vocabulary = text_config(model.config).get("vocab_size")
@@ -208,16 +234,9 @@ def _placeholder(config: Mapping[str, Any], kind: str) -> int | None:
 
 
 def require_tokenizer(model: ModelInfo) -> None:
-    if model.side_files.keys().isdisjoint(_VOCABULARIES):
+    if model.side_files.keys().isdisjoint(VOCABULARIES):
         remedy = "Save the tokenizer into that folder, with `tokenizer.save_pretrained`."
         raise refusal("the model has no tokenizer files", model.label, remedy)
-
-
-def _has_chat_template(model: ModelInfo) -> bool:
-    if {"chat_template.jinja", "chat_template.json"} & model.side_files.keys():
-        return True
-    settings = model.side_files.get("tokenizer_config.json")
-    return bool(settings and read_json(settings).get("chat_template"))
 
 
 def _check_images(row: Row, model: ModelInfo, trusted: bool) -> None:
@@ -235,4 +254,5 @@ def _check_images(row: Row, model: ModelInfo, trusted: bool) -> None:
     for image in row.images:
         if not os.path.isfile(image):  # noqa: PTH113 - never raises
             remedy = "Images are files, and their paths start at the data file's folder."
-            raise refusal(f"there is no image at {str(image)[:200]}", row.place, remedy)
+            cause, quote = "there is no image at this path", str(image)[:200]
+            raise RefusedError(Problem(cause, row.place, remedy, quote=quote))

@@ -1,24 +1,32 @@
 """Tokenize rows as the model will see them when it is served."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from difflib import SequenceMatcher
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import jinja2
 import torch
 
+from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.reader import Checkpoint
-from quantship.data.rows import Row, check_tokenizable, image_token
-from quantship.errors import refusal
-from quantship.model.batches import TokenRow
+from quantship.data.chats import as_served
+from quantship.data.replies import Message, agreeing, missing_parts, parts_of, reply_spans
+from quantship.data.rows import ImagePlaceError, Row, check_tokenizable, image_token
+from quantship.data.scoring import cut_before_reply, cut_off
+from quantship.errors import Problem, RefusedError, refusal
+from quantship.model.batches import Reply, TokenRow
 from quantship.model.catalog import structure_of
-from quantship.model.kinds import text_type
+from quantship.model.kinds import task_of, text_type
 from quantship.system.files import read_json
 
 Tokenizer = Any  # transformers' tokenizer classes share no useful type
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # 0 for text
+_REJECTIONS = (jinja2.TemplateError, TypeError, ValueError, AttributeError, LookupError)
 
 
 class Encoder:
@@ -30,16 +38,17 @@ class Encoder:
         trust_remote_code: bool = False,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        self._checkpoint, self._trusted = checkpoint, trust_remote_code
+        self.checkpoint, self._trusted = checkpoint, trust_remote_code
         self._template_kwargs = template_kwargs or {}
         self._has_tower = bool(structure_of(checkpoint.info).towers)
+        self._generates = task_of(checkpoint.info) == "generate"
         self._is_remote = bool(text_type(checkpoint.info.config))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        folder = self._checkpoint.path
+        folder = self.checkpoint.path
         # A remote tokenizer class adds only helpers to what tokenizer.json says.
         kind: Any = PreTrainedTokenizerFast if self._is_remote else AutoTokenizer
         try:
@@ -59,8 +68,8 @@ class Encoder:
         from quantship.data.images import load_processor, minicpm_processor
 
         if self._is_remote:
-            return minicpm_processor(self._checkpoint)
-        return load_processor(self._checkpoint, self.tokenizer)
+            return minicpm_processor(self.checkpoint)
+        return load_processor(self.checkpoint, self.tokenizer)
 
     @cached_property
     def _takes_parts(self) -> bool:
@@ -77,9 +86,14 @@ class Encoder:
             return "Hello" in text and "'Hello'}" not in text
         return False
 
-    def encode(self, row: Row, max_length: int | None = None, prompt: bool = False) -> TokenRow:
-        """Tokenize a row, with the chat template for a chat. A long row is cut, not dropped."""
-        check_tokenizable([row], self._checkpoint.info, self._trusted)
+    def encode(
+        self, row: Row, max_length: int | None = None, prompt: bool = False, replies: bool = False
+    ) -> TokenRow:
+        """Tokenize a row, with the chat template for a chat. A long row is cut, not dropped.
+
+        A chat's replies are found if that is asked for, or if it is cut.
+        """
+        check_tokenizable([row], self.checkpoint.info, self._trusted)
         ids, image_inputs = row.input_ids, None
         try:
             if row.images:
@@ -88,28 +102,89 @@ class Encoder:
                 ids = self.tokenizer.encode(self.render(row, prompt), add_special_tokens=False)
             elif row.text:
                 ids = self.tokenizer.encode(row.text)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            cause = f"the model's chat template or processor rejects this row: {error}"
-            raise refusal(
-                cause, row.place, "Give it the roles and order used in training."
-            ) from None
+        except _REJECTIONS as error:
+            raise self._rejection(row, error) from None
         if not ids:
             raise refusal("the row gives no tokens", row.place, "Check the model's chat template.")
         # Features take a placeholder's place, so it may lie outside the vocabulary.
-        placeholder = image_token(self._checkpoint.info.config) if row.images else None
+        placeholder = image_token(self.checkpoint.info.config) if row.images else None
         embedded = tuple(token for token in ids if token != placeholder)
-        check_tokenizable([Row(row.place, input_ids=embedded)], self._checkpoint.info)
+        check_tokenizable([Row(row.place, input_ids=embedded)], self.checkpoint.info)
         kept = tuple(ids[:max_length])
-        return TokenRow(kept, row.place, len(kept) < len(ids), image_inputs)
+        is_cut = len(kept) < len(ids)
+        is_wanted = (replies or is_cut) and self._generates and row.reply_turns
+        found = tuple(self._replies(row, ids)) if is_wanted else ()
+        return TokenRow(kept, row.place, is_cut, image_inputs, replies=found)
+
+    def decode(self, ids: Sequence[int], special_tokens: bool = True) -> str:
+        how = {"skip_special_tokens": not special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self.tokenizer.decode(list(ids), **how))
 
     def render(self, row: Row, prompt: bool = False) -> str:
-        chat = [
-            {**message, "content": self._content(message.get("content"))}
-            for message in row.messages
-        ]
+        """The chat's text. Tool calls are taken as written, or else as vLLM would pass them on."""
+        try:
+            return self._apply(row, row.messages, prompt)
+        except _REJECTIONS:
+            return self._apply(row, list(map(as_served, row.messages)), prompt)
+
+    def _apply(self, row: Row, messages: Sequence[Message], prompt: bool) -> str:
+        chat = [{**m, "content": self._content(m.get("content"))} for m in messages]
         options = {**self._template_kwargs, **row.template_kwargs}
-        options |= {"tokenize": False, "add_generation_prompt": prompt}
-        return str(self.tokenizer.apply_chat_template(chat, row.tools, **options))
+        options |= {"tools": row.tools, "tokenize": False, "add_generation_prompt": prompt}
+        return str(self.tokenizer.apply_chat_template(chat, **options))
+
+    def _rejection(self, row: Row, error: Exception) -> RefusedError:
+        """The reason may hold the row's own text, unless it is ours or the template's fixed one."""
+        cause, reason = "the model's chat template or processor rejects this row", str(error)
+        remedy = "Give it the roles and order used in training."
+        if isinstance(error, ImagePlaceError) or reason in str(self.tokenizer.chat_template):
+            return refusal(f"{cause}: {reason}", row.place, remedy)
+        return RefusedError(Problem(cause, row.place, remedy, quote=reason))
+
+    def _replies(self, row: Row, ids: Sequence[int]) -> Iterator[Reply]:
+        """Yield the row's replies among its uncut `ids`. One that the template drops has none."""
+
+        def template(messages: Sequence[Message], prompt: bool) -> str | None:
+            with suppress(*_REJECTIONS):
+                return self._apply(row, messages, prompt)
+            return None
+
+        messages = row.messages
+        if (text := template(messages, False)) is None:
+            messages, text = tuple(map(as_served, messages)), self.render(row)
+        spans = reply_spans(messages, row.reply_turns, template, self._end_tokens)
+        for turn, tokens in zip(spans, self._positions(text, spans.values(), ids), strict=True):
+            missing = missing_parts(messages[turn], self.decode(ids[tokens.start : tokens.stop]))
+            is_dropped = "tool calls" in missing and missing == parts_of(messages[turn])
+            yield Reply(turn, range(0) if is_dropped else tokens, missing)
+
+    def _positions(self, text: str, spans: Iterable[range], ids: Sequence[int]) -> Iterator[range]:
+        """Yield the tokens of each span of characters, with any that straddles one of its ends."""
+        encode = partial(self.tokenizer, add_special_tokens=False)
+        is_fast = self.tokenizer.is_fast
+        encoded = encode(text, return_offsets_mapping=True) if is_fast else encode(text)
+        plain, offsets = encoded["input_ids"], encoded.get("offset_mapping")
+        moved = _moved(plain, ids)
+        for span in spans:
+            if offsets:
+                start = bisect_right(offsets, span.start, key=itemgetter(1))
+                stop = bisect_left(offsets, span.stop, key=itemgetter(0))
+            else:  # a slow tokenizer tells only how the text up to there is tokenized
+                before, upto = (encode(text[:at])["input_ids"] for at in (span.start, span.stop))
+                start = agreeing(before, plain)
+                stop = min(len(upto), agreeing(upto, plain) + 1)
+            found = [moved[at] for at in range(start, stop) if span and at in moved]
+            yield range(found[0], found[-1] + 1) if found else range(0)
+
+    @cached_property
+    def _end_tokens(self) -> set[str]:
+        """The special tokens at which the served model stops."""
+        info, added = self.checkpoint.info, self.tokenizer.added_tokens_decoder
+        generation = info.side_files.get("generation_config.json")
+        settings = (info.config, text_config(info.config), generation and read_json(generation))
+        named = [self.tokenizer.eos_token_id, *(s.get("eos_token_id") for s in settings if s)]
+        ids = (i for each in named for i in (each if isinstance(each, list) else [each]))
+        return {added[i].content for i in ids if isinstance(i, int) and i in added}
 
     def _content(self, content: Any) -> Any:
         """Give a message's content in the form that the template takes."""
@@ -127,15 +202,23 @@ class Encoder:
             return _fitted(self._processor.process(text, open_images(row)), ids)
 
         ids = self._processor.process(text, open_images(row))["input_ids"][0].tolist()
-        placeholder = image_token(self._checkpoint.info.config)
+        placeholder = image_token(self.checkpoint.info.config)
         if placeholder is not None and placeholder not in ids:
-            raise ValueError("it gives the images no place among the tokens")
+            raise ImagePlaceError("it gives the images no place among the tokens")
         if max_length and placeholder in ids[max_length:]:
             remedy = f"Raise `max_length`. The whole row has {len(ids)} tokens."
             raise refusal(
                 f"`max_length: {max_length}` would cut an image in two", row.place, remedy
             )
         return ids, image_inputs
+
+
+def _moved(plain: Sequence[int], ids: Sequence[int]) -> Mapping[int, int]:
+    """Where each of a text's tokens stands once a processor has made room for images."""
+    if list(plain) == list(ids):
+        return {at: at for at in range(len(ids))}
+    blocks = SequenceMatcher(None, plain, ids, autojunk=False).get_matching_blocks()
+    return {old + step: new + step for old, new, size in blocks for step in range(size)}
 
 
 def _fitted(inputs: Mapping[str, torch.Tensor], ids: torch.Tensor) -> Mapping[str, torch.Tensor]:
@@ -154,5 +237,7 @@ def token_counts(rows: Sequence[TokenRow]) -> dict[str, int]:
         "rows": len(rows),
         "tokens": sum(len(row.ids) for row in rows),
         "rows_truncated": sum(row.truncated for row in rows),
+        "replies_cut_off": len(cut_off(rows)),
+        "rows_cut_before_reply": len(cut_before_reply(rows)),
         "rows_with_images": sum(bool(row.image_inputs) for row in rows),
     }

@@ -1,19 +1,53 @@
 """A candidate's next-token distributions against the fine-tune's."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from quantship.checkpoint.reader import DenseModel
 from quantship.data.rows import image_token
+from quantship.evaluation.comparison import References
+from quantship.evaluation.figures import RowSums, figures
 from quantship.model.batches import TokenRow, longest_first
 from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace
 from quantship.progress import Progress, silent, tracked
 
 FAINT_KL = 0.01  # below this, the rounding of 16-bit activations is a good part of the figure
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """What each scored token adds to each of the sums that the figures are made from."""
+
+    values: Mapping[str, NDArray[np.float64]]
+    rows: NDArray[np.int64]  # each token's row
+    positions: NDArray[np.int64]  # and its place there
+    dtype: torch.dtype  # that the models ran in
+
+    @property
+    def sums(self) -> RowSums:
+        return {name: self.by_row(values) for name, values in self.values.items()}
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return figures({name: float(values.sum()) for name, values in self.values.items()})
+
+    def by_row(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.bincount(self.rows, values).astype(np.float64)
+
+
+def scored_positions(row: TokenRow, placeholder: int | None) -> list[int]:
+    """The tokens that count. None predicts a row's first token, or an image's placeholders."""
+    spans = (range(len(row.ids)),) if row.scored is None else row.scored
+    counted = (at for span in spans for at in range(max(span.start, 1), span.stop))
+    return [at for at in dict.fromkeys(counted) if row.ids[at] != placeholder]
 
 
 def predictions(
@@ -27,113 +61,99 @@ def predictions(
     with ExitStack() as stack:
         heads = [stack.enter_context(model.head()) for model in models.values()]
         for number in tracked(range(len(batches)), "scoring", progress):
-            batch = batches[number]
-            # Nothing follows a row's last token, and no model predicts an image's placeholders.
-            following = [
-                t if t != placeholder else -1 for r in batch.rows for t in (*r.ids[1:], -1)
-            ]
-            tokens = torch.tensor(following)
-            scored = (tokens >= 0).nonzero()[:, 0].to(device)
-            tokens = tokens.to(device)
+            batch, ids, predicted = batches[number], list[int](), list[int]()
+            for row in batch.rows:
+                predicted += [len(ids) + at for at in scored_positions(row, placeholder)]
+                ids += row.ids
+            tokens, scored = (
+                torch.tensor(v, dtype=torch.long).to(device) for v in (ids, predicted)
+            )
             states = [batch.tokens(final[number]()) for final in finals]
             for chunk in scored.split(first.tokens_per_chunk):
-                yield tokens[chunk], [h(s[chunk]) for h, s in zip(heads, states, strict=True)]
+                yield tokens[chunk], [h(s[chunk - 1]) for h, s in zip(heads, states, strict=True)]
 
 
 def token_log_probabilities(
     model: StreamedModel, rows: Sequence[TokenRow], progress: Progress = silent
 ) -> list[dict[int, float]]:
-    """For each row, by position: of each token that is predicted, given those before it."""
+    """For each row, by position: of each token that is scored, given those before it."""
     chunks = predictions({"the checkpoint": model}, rows, progress)
     flat = iter([p for tokens, (scores,) in chunks for p in _of_tokens(scores, tokens).tolist()])
     placeholder, by_row = image_token(model.weights.info.config), {}
     for index in longest_first(rows):
-        ids = rows[index].ids
-        by_row[index] = {at: next(flat) for at in range(1, len(ids)) if ids[at] != placeholder}
+        by_row[index] = {at: next(flat) for at in scored_positions(rows[index], placeholder)}
     return [by_row[index] for index in range(len(rows))]
 
 
 def compare(
-    candidate: StreamedModel,
-    reference: StreamedModel,
-    base: StreamedModel | None,
+    candidate: DenseModel,
+    references: References,
     rows: Sequence[TokenRow],
+    workspace: Workspace,
+    dtype: torch.dtype = torch.float32,
     progress: Progress = silent,
-) -> dict[str, float]:
-    """Means per token. KL is from the reference, in nats. With a `base`, retention too."""
-    models = {"the checkpoint": candidate, "the fine-tune": reference}
-    totals: dict[str, torch.Tensor] = {}  # on the device, so that no chunk waits to be read
-    chunks = predictions(models | {"the base": base} if base else models, rows, progress)
-    for tokens, scores in chunks:
-        for name, value in _chunk_sums(tokens, *scores):
-            totals[name] = value.double() + totals.get(name, 0)
-    sums = {name: total.item() for name, total in totals.items()}
-    mean = {name: total / sums["tokens"] for name, total in sums.items()}
-    found = {
-        "tokens_scored": int(sums["tokens"]),
-        "kl": abs(mean["kl"]),  # rounding can leave that of equal models just below 0
-        "top1": mean["agreed"],
-        "perplexity": _exp(mean["loss"]),
-        "reference_perplexity": _exp(mean["reference_loss"]),
-        "perplexity_ratio": _exp(mean["loss"] - mean["reference_loss"]),
-    }
-    if base:
-        found["base_kl"] = mean["base_kl"]
-        if mean["effect"]:
-            found["retention"] = mean["kept"] / mean["effect"]
-    return found
+) -> TokenScores:
+    """Run the models in `dtype`, and score each token. Every row must have one to score."""
+    models = {"the checkpoint": StreamedModel(candidate, workspace, dtype)}
+    for name, weights in references.by_name.items():
+        models[name] = StreamedModel(weights, workspace, dtype, unbiased=True)
+    chunks = defaultdict(list)  # on the device, so that no chunk waits to be read
+    for tokens, scores in predictions(models, rows, progress):
+        for name, values in _token_terms(tokens, scores, references.base_vocabulary):
+            chunks[name].append(values)
+    placeholder, order = image_token(candidate.info.config), longest_first(rows)
+    places = [(n, at) for n in order for at in scored_positions(rows[n], placeholder)]
+    terms = {name: torch.cat(parts).cpu().double().numpy() for name, parts in chunks.items()}
+    numbers, positions = np.array(places).T
+    return TokenScores(terms, numbers, positions, dtype)
 
 
 def compare_quickly(
     candidate: DenseModel,
-    reference: DenseModel,
-    base: DenseModel | None,
+    references: References,
     rows: Sequence[TokenRow],
     workspace: Workspace,
     progress: Progress = silent,
-) -> tuple[dict[str, float], torch.dtype]:
-    """`compare`'s figures, and the type that they were computed in.
-
-    That is 16 bits on a GPU, unless they overflow or the models are too close for them to tell.
-    """
-
-    def compare_in(dtype: torch.dtype) -> dict[str, float]:
-        ours = StreamedModel(candidate, workspace, dtype)
-        exact = StreamedModel(reference, workspace, dtype, unbiased=True)
-        before = StreamedModel(base, workspace, dtype, unbiased=True) if base else None
-        return compare(ours, exact, before, rows, progress)
-
+) -> TokenScores:
+    """`compare` in 16 bits on a GPU, unless they overflow or the models are too close to tell."""
     dtype = workspace.hardware.compute_dtype(getattr(torch, candidate.info.dtype))
     if workspace.hardware.is_gpu and dtype != torch.float32:
-        scores = compare_in(dtype)
-        if all(FAINT_KL < scores[name] < math.inf for name in scores.keys() & {"kl", "base_kl"}):
-            return scores, dtype
-    return compare_in(torch.float32), torch.float32
+        scores = compare(candidate, references, rows, workspace, dtype, progress)
+        found = scores.figures
+        if all(FAINT_KL < found[name] < math.inf for name in found.keys() & {"kl", "base_kl"}):
+            return scores
+    return compare(candidate, references, rows, workspace, torch.float32, progress)
 
 
-def _chunk_sums(
-    tokens: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor, base: torch.Tensor | None = None
+def _token_terms(
+    tokens: torch.Tensor, scores: Sequence[torch.Tensor], base_vocabulary: int | None
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    truth = theirs.exp()
-    yield "tokens", torch.ones_like(tokens).sum()
-    yield "kl", (truth * (theirs - ours)).sum()
-    yield "agreed", (ours.argmax(-1) == theirs.argmax(-1)).sum()
-    yield "loss", -_of_tokens(ours, tokens).sum()
-    yield "reference_loss", -_of_tokens(theirs, tokens).sum()
-    if base is not None:
+    ours, theirs, *bases = scores
+    truth, loss = theirs.exp(), -_of_tokens(ours, tokens)
+    yield "tokens", torch.ones_like(tokens)
+    yield "kl", (truth * (theirs - ours)).sum(-1)
+    yield "agreed", ours.argmax(-1) == theirs.argmax(-1)
+    yield "loss", loss
+    yield "reference_loss", -_of_tokens(theirs, tokens)
+    if not bases:
+        return
+    base, *all_but_one = bases
+    yield "base_kl", (truth * (theirs - base)).sum(-1)
+    # The base knows no added token. It neither predicts one, nor loses probability to one.
+    own = base[:, :base_vocabulary]
+    is_known = tokens < own.shape[1]
+    yield "base_tokens", is_known
+    yield "base_loss", (own.logsumexp(-1) - _of_tokens(base, tokens)).where(is_known, 0)
+    yield "loss_beside_base", loss.where(is_known, 0)
+    for number, before in enumerate(all_but_one or [base]):
         # Retention is the adapter's move in log-probabilities, dotted with the candidate's move
         # over the same dotted with itself. Words count by how far the adapter moved their
         # probability. For a small move that is the Fisher metric, so the many words that neither
         # model would ever say have no vote.
-        move, shift = theirs - base, truth - base.exp()
-        yield "base_kl", (truth * move).sum()
-        yield "kept", (shift * (ours - base)).sum()
-        yield "effect", (shift * move).sum()
+        shift = truth - before.exp()
+        yield f"kept {number}", (shift * (ours - before)).sum(-1)
+        yield f"effect {number}", (shift * (theirs - before)).sum(-1)
 
 
 def _of_tokens(scores: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return scores.gather(1, tokens[:, None])[:, 0]
-
-
-def _exp(power: float) -> float:
-    return math.inf if power > 700 else math.exp(power)

@@ -9,7 +9,7 @@ from quantship.model.kinds import task_of
 Output = Literal["tokens", "class", "labels", "scores", "embedding"]
 
 METRICS: Mapping[Output, tuple[str, ...]] = {
-    "tokens": ("kl", "top1", "perplexity_ratio", "retention", "regression"),
+    "tokens": ("kl", "top1", "perplexity_ratio", "base_ratio", "retention", "regression"),
     "class": ("kl", "top1", "score_error", "retention"),
     "labels": ("kl", "top1", "score_error", "retention"),
     "scores": ("score_error", "rank_correlation", "retention"),

@@ -8,6 +8,8 @@ from torch.nn.functional import normalize
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import DenseModel
+from quantship.evaluation.comparison import Comparison, References
+from quantship.evaluation.intervals import Drawn, bootstrap
 from quantship.evaluation.kinds import Output, output_of
 from quantship.evaluation.pooling import embedder, read_pooling
 from quantship.model.batches import TokenRow
@@ -16,6 +18,8 @@ from quantship.model.workspace import Workspace
 from quantship.progress import Progress, silent
 
 MOST_ROWS_PAIRED = 2048  # the similarities of all pairs of embeddings are ranked
+MOST_ROWS_PAIRED_AGAIN = 256  # for each resample; fewer rows make the interval wider
+RESAMPLES = 200
 
 
 def row_results(
@@ -47,26 +51,45 @@ def padding_note(model: ModelInfo, rows: Sequence[TokenRow]) -> Iterator[str]:
 
 def compare_results(
     candidate: DenseModel,
-    reference: DenseModel,
-    base: DenseModel | None,
+    references: References,
     rows: Sequence[TokenRow],
     workspace: Workspace,
+    seed: int = 0,
     progress: Progress = silent,
-) -> dict[str, float]:
-    """Run the models in float32, and measure. With a `base`, retention too."""
-    models = {"the checkpoint": candidate, "the fine-tune": reference, "the base": base}
+) -> Comparison:
+    """Run the models in float32, and measure. With a base, retention too."""
+    models = {"the checkpoint": candidate} | references.by_name
+    if references.all_but_one:
+        del models["the base"]
     results = [
         row_results(StreamedModel(weights, workspace), rows, f"running {name}", progress).double()
         for name, weights in models.items()
-        if weights
     ]
-    return measure(output_of(candidate.info), *results)
+    output = output_of(candidate.info)
+
+    def resampled(drawn: Drawn) -> dict[str, float]:
+        numbers = torch.from_numpy(drawn)
+        paired = numbers[:MOST_ROWS_PAIRED_AGAIN]
+        return measure(output, *(result[numbers] for result in results), paired=paired)
+
+    found = measure(output, *results)
+    intervals = bootstrap(resampled, len(rows), seed, RESAMPLES)
+    ours, theirs = (_comparable(output, result) for result in results[:2])
+    errors = [{"error": error} for error in (ours - theirs).norm(dim=1).tolist()]
+    return Comparison(found, intervals, errors)
 
 
 def measure(
-    output: Output, ours: torch.Tensor, theirs: torch.Tensor, base: torch.Tensor | None = None
+    output: Output,
+    ours: torch.Tensor,
+    theirs: torch.Tensor,
+    *bases: torch.Tensor,
+    paired: torch.Tensor | None = None,
 ) -> dict[str, float]:
-    """The metrics of one kind of result. One that needs the rows to differ may be left out."""
+    """The metrics of one kind of result. One that needs the rows to differ may be left out.
+
+    `paired` has the numbers of the first rows, whose embeddings are compared, if some are repeats.
+    """
     ours, theirs = _comparable(output, ours), _comparable(output, theirs)
     found: dict[str, torch.Tensor] = {}
     spread = (theirs - theirs.mean(0)).norm()
@@ -80,11 +103,13 @@ def measure(
         found["kl"] = (truth.exp() * (truth - mine)).sum(-1).mean().abs()
         found["top1"] = (mine.argmax(-1) == truth.argmax(-1)).double().mean()
     elif differ:
-        ranked = map(_similarities, (ours, theirs)) if output == "embedding" else (ours, theirs)
+        ranked = [_similarities(r, paired) if output == "embedding" else r for r in (ours, theirs)]
         found["rank_correlation"] = _rank_correlation(*ranked)
-    if base is not None and (move := theirs - (base := _comparable(output, base))).any():
-        # The candidate's move from the base, as a share of the adapter's, along the adapter's.
-        found["retention"] = ((ours - base) * move).sum() / move.square().sum()
+    for base in (_comparable(output, base) for base in bases):
+        if (move := theirs - base).any():
+            # The candidate's move from the base, as a share of the adapter's, along the adapter's.
+            share = ((ours - base) * move).sum() / move.square().sum()
+            found["retention"] = share.minimum(found.get("retention", share))
     return {name: value.item() for name, value in found.items()}
 
 
@@ -101,10 +126,12 @@ def _log_probabilities(output: Output, logits: torch.Tensor) -> torch.Tensor:
     return choices.log_softmax(-1)
 
 
-def _similarities(embeddings: torch.Tensor) -> torch.Tensor:
-    paired = embeddings[:MOST_ROWS_PAIRED]
-    first, second = torch.triu_indices(len(paired), len(paired), 1)
-    return (paired @ paired.T)[first, second, None]
+def _similarities(embeddings: torch.Tensor, numbers: torch.Tensor | None) -> torch.Tensor:
+    """Those of each pair of rows. A row and its own repeat are no pair."""
+    if numbers is None:
+        numbers = torch.arange(min(len(embeddings), MOST_ROWS_PAIRED))
+    paired = embeddings[: len(numbers)]
+    return (paired @ paired.T)[(numbers[:, None] != numbers).triu()][:, None]
 
 
 def _rank_correlation(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,15 @@ ENOUGH_TOKENS = 2048  # to keep any device busy
 
 
 @dataclass(frozen=True)
+class Reply:
+    """An assistant's turn among a row's tokens."""
+
+    turn: int  # its message's number
+    tokens: range  # their positions, of which some may lie beyond the row's cut
+    missing: frozenset[str] = frozenset()  # parts of the message that they do not decode to
+
+
+@dataclass(frozen=True)
 class TokenRow:
     """A row of a data file as token ids. `place` is its file and line."""
 
@@ -22,6 +31,8 @@ class TokenRow:
     # From the token ids to the model's inputs. Made when needed, because pixels are large.
     image_inputs: Callable[[torch.Tensor], Mapping[str, torch.Tensor]] | None = None
     weight: float = 1.0  # in calibration
+    replies: tuple[Reply, ...] = ()  # if they were asked for, or if the row was cut
+    scored: tuple[range, ...] | None = None  # the positions that evaluation counts, if not all
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import refusal
+from quantship.evaluation.comparison import References
 from quantship.evaluation.fidelity import compare_quickly
 from quantship.model.batches import Batch, TokenRow, make_batches
 from quantship.model.skeleton import Skeleton, explained
@@ -68,9 +69,9 @@ def quantize_with_guidance(
     rival = best.quantize(kept, scratch / "best", progress, "blocks to compare with")
 
     def kl(folder: Path) -> float:
-        models = (Checkpoint(folder).dense(), best.model.weights, None)
+        models = (Checkpoint(folder).dense(), References(best.model.weights))
         scored = [rows[number] for number in sorted(held)]
-        return compare_quickly(*models, scored, best.model.workspace, progress)[0]["kl"]
+        return compare_quickly(*models, scored, best.model.workspace, progress).figures["kl"]
 
     ours, theirs = team.exchange([kl(output), kl(scratch / "best")] if team.leads else [])[0]
     metrics = {

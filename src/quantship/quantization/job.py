@@ -15,6 +15,7 @@ import torch
 from quantship.checkpoint.description import ModelInfo, with_dtype
 from quantship.checkpoint.folder import CONFIG
 from quantship.checkpoint.reader import Checkpoint
+from quantship.data.scoring import calibration_notes
 from quantship.data.tokens import token_counts
 from quantship.errors import is_out_of_memory
 from quantship.model.batches import TokenRow
@@ -149,7 +150,8 @@ def _attempt(
         else:
             done = calibrator.quantize(rows, output, progress)
     counts = {f"calibration_{name}": count for name, count in token_counts(rows).items()}
-    return replace(done, metrics=counts | done.metrics, notes=[*checkpoint.notes, *done.notes])
+    notes = [*checkpoint.notes, *calibration_notes(rows), *done.notes]
+    return replace(done, metrics=counts | done.metrics, notes=notes)
 
 
 def _input_digest(request: Request, rows: Sequence[TokenRow]) -> str:

@@ -47,7 +47,7 @@ def aligned_tensors(
         if module in aligned.packed and part in aligned.packed[module].parts:
             return parts(module)[part]
         shape = aligned.tensors[name].shape
-        return _grown(read(name), before[name], shape) if name in before else read(name)
+        return grown(read(name), before[name], shape) if name in before else read(name)
 
     return produce
 
@@ -75,9 +75,9 @@ def _padded(weight: PackedWeight, growth: Growth, shape: tuple[int, ...]) -> Pac
     """Pad a packed weight with zeros: a code that equals its zero point is exactly 0."""
     scheme = weight.scheme
     middle, grid = 1 << (scheme.bits - 1), (shape[0], scheme.groups(shape[1]))
-    codes = _grown(weight.codes, growth, shape, middle)
-    scales = _grown(weight.scales, growth, grid, 1)
-    zeros = _grown(weight.zeros, growth, grid, middle)
+    codes = grown(weight.codes, growth, shape, middle)
+    scales = grown(weight.scales, growth, grid, 1)
+    zeros = grown(weight.zeros, growth, grid, middle)
     padded = PackedWeight(codes, scales, zeros, scheme)
     if growth.axis == INPUTS:  # new columns may fall in an old group
         width = growth.layer.width
@@ -85,7 +85,7 @@ def _padded(weight: PackedWeight, growth: Growth, shape: tuple[int, ...]) -> Pac
     return padded
 
 
-def _grown(
+def grown(
     tensor: torch.Tensor, growth: Growth, shape: tuple[int, ...], fill: int = 0
 ) -> torch.Tensor:
     """Pad a tensor along its axis. Fused gate and up are each padded at their own end."""

@@ -4,37 +4,52 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.rows import Sample
+from quantship.data.records import type_by_name
+from quantship.data.rows import Sample, image_token
+from quantship.data.scoring import ScoredRow, cut_off_note, replies_of
 from quantship.errors import FailedError, Problem, refusal, refuse_any
+from quantship.evaluation.comparison import Comparison, References
 from quantship.evaluation.kinds import IN_PROSE, METRICS, Output, output_of
 from quantship.evaluation.pooling import read_pooling
 from quantship.model.catalog import structure_of
 from quantship.model.rewrites import rewritten_weights
-from quantship.steps.common import regression
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import Location
-from quantship.steps.common.options import Device, Options, Target
+from quantship.steps.common.options import Choice, Device, Options, Target
+from quantship.steps.common.previous import (
+    default_previous,
+    published_version,
+    still_holds,
+)
 from quantship.steps.common.resources import block_memory, gpus_for
-from quantship.steps.common.sampling import Sampling, check_rows, encode_rows, sampled
-from quantship.steps.merge import Merge, fine_tune_and_base
-from quantship.steps.publish import Publish
+from quantship.steps.common.sampling import Sampling, check_rows, sampled, template_facts
+from quantship.steps.merge import Merge, unrounded
 from quantship.steps.quantize import Quantize
 
 if TYPE_CHECKING:
-    from quantship.checkpoint.reader import DenseModel
-    from quantship.model.batches import TokenRow
+    from quantship.data.tokens import Encoder
+    from quantship.model.workspace import Workspace
 
 FEWEST_ROWS = 3  # of scores or embeddings, which are measured against their spread
+_OF_ADAPTERS = ("max_base_ratio", "min_retention")
 
 _TOO_COARSE = "Calibrate on more of the fine-tune's own rows, or use a smaller group or more bits."
 _WORSE = "It predicts these rows worse than the published version does. Check the training run."
+_RUINED = (
+    "It predicts these rows far worse than the base did before any adapter. Check the training "
+    "run, and that the rows are like those it was trained on."
+)
+_ONLY_ITSELF = (
+    "No `merge` or `quantize` comes before it, so it has only itself to compare with, and its KL, "
+    "agreement and ratios show nothing about its quality."
+)
 _ERASED = (
     "Rounding undid the fine-tune. Merge with `dtype: float16`, and quantize with `effort: best` "
     "on the fine-tune's own rows."
@@ -43,6 +58,7 @@ _SUMMARY = {
     "kl": "KL {kl:.4f}",
     "top1": "top-1 {top1:.1%}",
     "perplexity": "perplexity {perplexity:.2f} ({reference} {reference_perplexity:.2f})",
+    "base_perplexity": "{base_ratio:.3g} of the base's",
     "cosine": "cosine {cosine:.4f}",
     "score_error": "score error {score_error:.3f}",
     "rank_correlation": "rank correlation {rank_correlation:.3f}",
@@ -60,6 +76,7 @@ class Require(Options):
     max_kl: NonNegativeFloat | None = 0.5
     min_top1: Annotated[float, Field(ge=0, le=1)] | None = 0.5
     max_perplexity_ratio: PositiveFloat | None = 2.0
+    max_base_ratio: PositiveFloat | None = 3.0
     min_retention: float | None = 0.5
     max_regression: float | None = None
     max_score_error: NonNegativeFloat | None = 0.5
@@ -74,6 +91,7 @@ class Evaluate(Sampling):
     """Compare the checkpoint, reloaded from disk, with the fine-tune."""
 
     samples: PositiveInt = 64
+    score: Annotated[Literal["replies", "all"], Choice] = "replies"
     require: Require = Require()
     previous: Location | None = None
     trust_remote_code: bool = False
@@ -86,35 +104,41 @@ def resolve_options(options: Evaluate, model: ModelInfo, followers: Sequence[Opt
     """Default `previous` to the destination of the `publish` that follows."""
     if options.previous or options.require.max_regression is None or output_of(model) != "tokens":
         return options
-    places = {follower.to for follower in followers if isinstance(follower, Publish)}
-    if len(places) != 1:
-        cause = f"`max_regression` needs one published version, and {len(places)} `publish` follow"
-        raise refusal(cause, remedy="Name its destination, with `previous`.")
-    return options.model_copy(update={"previous": places.pop()})
+    return options.model_copy(update={"previous": default_previous(followers, "max_regression")})
 
 
 def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
-    gpus, require = gpus_for(options.device), options.require
     structure_of(model)  # which refuses a model that cannot be run
     refuse_any(_inapplicable(options, output := output_of(model)))
     if output == "embedding":
         read_pooling(model)
-    if not model.is_merged:
-        if require.is_asked_for("min_retention"):
-            cause = "`min_retention` measures an adapter's effect, and no `merge` comes before this"
-            raise refusal(cause, remedy="Merge the adapter in this spec, or remove the limit.")
-        require = require.model_copy(update={"min_retention": None})
+    if options.require.is_asked_for("min_retention") and not model.is_merged:
+        cause = "`min_retention` measures an adapter's effect, and no `merge` comes before this"
+        raise refusal(cause, remedy="Merge the adapter in this spec, or remove the limit.")
+    require = _applied(options.require, model.is_merged)
     applied = {name: getattr(require, name) for name in _limits(output)}
     limits = [f"{name} {limit:g}" for name, limit in applied.items() if limit is not None]
+    # These two apply more strictly when written out, which the options' values do not show.
+    asked = [name for name in _OF_ADAPTERS if options.require.is_asked_for(name)]
+    facts = {"limits_written_out": asked, "data_type": type_by_name(options.data)}
+    is_changed = model.is_merged or model.is_quantized_here
     return CheckResult(
         model,
         options,
         ", ".join(limits) or "no limits",
         inputs=check_rows(options, "data", model, options.trust_remote_code),
+        facts=facts | template_facts(target),
+        warnings=[] if is_changed or options.previous else [_ONLY_ITSELF],
         memory=block_memory(model, copies=6),
         disk=model.size if isinstance(options.previous, str) else 0,
-        gpus=gpus,
+        gpus=gpus_for(options.device),
     )
+
+
+def _applied(require: Require, is_merged: bool) -> Require:
+    """The limits without those defaults that need an adapter, if there is none."""
+    idle = [] if is_merged else [name for name in _OF_ADAPTERS if not require.is_asked_for(name)]
+    return require.model_copy(update=dict.fromkeys(idle))
 
 
 def _limits(output: Output) -> list[str]:
@@ -132,20 +156,7 @@ def _inapplicable(options: Evaluate, output: Output) -> Iterator[Problem]:
 
 
 def is_current(options: Evaluate, metrics: Mapping[str, Any], checkpoint: str) -> bool:
-    return not options.previous or regression.still_holds(options.previous, metrics, checkpoint)
-
-
-def _references(job: Job) -> tuple[DenseModel, DenseModel | None]:
-    """Load the fine-tune before any rounding, and its base.
-
-    With no `merge`, the reference is the spec's own model, and there is no base.
-    """
-    makers = [ancestor for ancestor in job.ancestors if ancestor.is_producer]
-    for maker in reversed(makers):
-        if isinstance(maker.options, Merge):
-            stored = maker.given.open(job.progress)
-            return fine_tune_and_base(maker.options, stored.info, stored.dense())
-    return (makers[0].given if makers else job.given).open(job.progress).dense(), None
+    return not options.previous or still_holds(options.previous, metrics, checkpoint)
 
 
 def _calibrated_on(sample: Sample, job: Job) -> int:
@@ -155,28 +166,25 @@ def _calibrated_on(sample: Sample, job: Job) -> int:
     return sum(row.identity in seen for row in sample.rows)
 
 
-def _shortfalls(require: Require, metrics: Mapping[str, float]) -> Iterator[Problem]:
-    if not all(math.isfinite(metrics.get(name, 0)) for name in ("kl", "score_error", "cosine")):
-        yield Problem(
-            "the model's outputs are not finite", remedy="Check the base and the adapter."
-        )
-        return
-    for gate in failed_gates(require, metrics):
-        remedy = {"retention": _ERASED, "regression": _WORSE}.get(gate.metric, _TOO_COARSE)
-        yield Problem(gate.failure, remedy=remedy)
+def _scored_rows(
+    rows: Sequence[ScoredRow], options: Evaluate, model: ModelInfo
+) -> tuple[Sequence[ScoredRow], list[str]]:
+    """The rows that count, and notes on what does not."""
+    from quantship.evaluation.fidelity import scored_positions
+    from quantship.evaluation.scores import padding_note
 
-
-def _scorable(rows: Sequence[TokenRow], output: Output, options: Evaluate) -> Sequence[TokenRow]:
-    if output != "tokens":
-        if (count := len({row.ids for row in rows})) < FEWEST_ROWS:
+    tokens = [each.tokens for each in rows]
+    if (output := output_of(model)) != "tokens":
+        if (count := len({row.ids for row in tokens})) < FEWEST_ROWS:
             cause = f"{IN_PROSE[output]} needs {FEWEST_ROWS} different rows, and there are {count}"
-            raise refusal(
-                cause, options.data, "Give more rows, or raise `samples` or `max_length`."
-            )
-        return rows
-    if not (scored := [row for row in rows if len(row.ids) > 1]):
+            remedy = "Give more rows, or raise `samples` or `max_length`."
+            raise refusal(cause, options.data, remedy)
+        return rows, list(padding_note(model, tokens))
+    rows, notes = replies_of(rows, options.data) if options.score == "replies" else (rows, [])
+    placeholder = image_token(model.config)
+    if not (rows := [each for each in rows if scored_positions(each.tokens, placeholder)]):
         raise refusal("no row has a second token to predict", options.data, "Give longer rows.")
-    return scored
+    return rows, [*cut_off_note(tokens), *notes]
 
 
 def _unmeasured(
@@ -186,6 +194,11 @@ def _unmeasured(
     if {"score_error", "rank_correlation"} & (set(METRICS[output]) - scores.keys()):
         remedy = "Check the training run, and that the rows differ within `max_length`."
         raise refusal("the fine-tune gives every row the same result", options.data, remedy)
+    if output == "tokens" and "base_ratio" not in scores:
+        cause = "every scored token was added by an adapter, so the base has no perplexity"
+        if options.require.is_asked_for("max_base_ratio"):
+            raise refusal(cause, options.data, "Add rows with other tokens, or remove the limit.")
+        yield cause
     if has_base and "retention" not in scores:
         cause = "the adapter changes nothing on these rows, so its retention cannot be measured"
         if output in ("tokens", "embedding"):
@@ -197,56 +210,134 @@ def _unmeasured(
         yield cause
 
 
-def run(options: Evaluate, job: Job) -> Outcome:
-    import torch
+@dataclass(frozen=True)
+class _Measured:
+    comparison: Comparison
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
-    from quantship.data.tokens import token_counts
+
+def _measure_tokens(
+    options: Evaluate,
+    rows: Sequence[ScoredRow],
+    references: References,
+    encoder: Encoder,
+    workspace: Workspace,
+    job: Job,
+) -> _Measured:
+    """Compare a language model with its references, and with the published version."""
+    from quantship.checkpoint.reader import Checkpoint
+    from quantship.data.tokens import Encoder
     from quantship.evaluation.fidelity import compare_quickly
-    from quantship.evaluation.scores import compare_results, padding_note
+    from quantship.evaluation.figures import summarize
+    from quantship.steps.common.regression import previous_notes, previous_sums
+
+    candidate, tokens = rewritten_weights(encoder.checkpoint.dense()), [r.tokens for r in rows]
+    scores = compare_quickly(candidate, references, tokens, workspace, job.progress)
+    sums, dtype = dict(scores.sums), str(scores.dtype).removeprefix("torch.")
+    metrics: dict[str, Any] = {"score": options.score, "tokens_scored": len(scores.rows)}
+    notes: list[str] = []
+    if options.previous:
+        with published_version(options.previous, job) as previous:
+            metrics |= previous.metrics
+            if previous.folder:
+                kwargs = job.target.chat_template_kwargs
+                theirs = Encoder(Checkpoint(previous.folder), options.trust_remote_code, kwargs)
+                sums |= previous_sums(rows, scores, encoder, theirs, workspace, job.progress)
+                metrics["rows_compared"] = int((sums["previous_tokens"] > 0).sum())
+        notes += previous_notes(previous, sums, job.given)
+    return _Measured(summarize(sums, options.seed, dtype), metrics, notes)
+
+
+def run(options: Evaluate, job: Job) -> Outcome:
+    from quantship.data.tokens import Encoder, token_counts
+    from quantship.evaluation.scores import compare_results
+    from quantship.evaluation.worst import worst_rows
     from quantship.model.device import choose_device
     from quantship.model.workspace import Workspace
 
-    checkpoint = job.given.open(job.progress)
-    sample, output = sampled(options), output_of(checkpoint.info)
-    rows = encode_rows(sample, options, checkpoint, options.trust_remote_code)
-    scored = _scorable(rows, output, options)
+    checkpoint, sample = job.given.open(job.progress), sampled(options)
+    output, replies = output_of(checkpoint.info), options.score == "replies"
+    encoder = Encoder(checkpoint, options.trust_remote_code, job.target.chat_template_kwargs)
+    every = [
+        ScoredRow(r, encoder.encode(r, options.max_length, replies=replies)) for r in sample.rows
+    ]
+    rows, notes = _scored_rows(every, options, checkpoint.info)
     weights = block_memory(checkpoint.info, copies=3)
     workspace = Workspace(choose_device(options.device), job.scratch, reserved=weights)
-    reference, base = _references(job)
-    candidate, exact = map(rewritten_weights, (checkpoint.dense(), reference))
-    compared = (candidate, exact, rewritten_weights(base) if base else None, scored, workspace)
+    references = unrounded(job)
     if output == "tokens":
-        scores, dtype = compare_quickly(*compared, job.progress)
-        notes = list(checkpoint.notes)
+        measured = _measure_tokens(options, rows, references, encoder, workspace, job)
     else:
-        scores, dtype = compare_results(*compared, job.progress), torch.float32
-        notes = [*checkpoint.notes, *padding_note(checkpoint.info, rows)]
+        compared = (rewritten_weights(checkpoint.dense()), references, [r.tokens for r in rows])
+        measured = _Measured(compare_results(*compared, workspace, options.seed, job.progress))
 
-    notes += _unmeasured(options, output, scores, has_base=bool(base))
+    comparison, has_base = measured.comparison, bool(references.base)
+    figures, require = comparison.figures, _applied(options.require, has_base)
+    notes = [*checkpoint.notes, *notes, *measured.notes]
+    notes += _unmeasured(options, output, figures, has_base)
+    makers = [ancestor.options for ancestor in job.ancestors if ancestor.is_producer]
+    if is_alone := not any(isinstance(maker, Merge | Quantize) for maker in makers):
+        notes.append(_ONLY_ITSELF)
     if seen := _calibrated_on(sample, job):
         notes.append(
-            f"{seen} of its {len(rows)} rows were also calibration rows, so these figures flatter "
+            f"{seen} of its {len(every)} rows were also calibration rows, so these figures flatter "
             "it. Evaluate on rows that were held out."
         )
-    rival: Mapping[str, Any] = {}
-    if options.previous:
-        ours = regression.Score(scores["perplexity"], int(scores["tokens_scored"]))
-        encode = partial(encode_rows, sample, options, trusted=options.trust_remote_code)
-        rival = regression.against_latest(options.previous, ours, encode, workspace, dtype, job)
-        scores |= {name: rival[name] for name in rival.keys() & {"regression"}}
-        notes += [] if rival["previous"] else ["Nothing is published yet to compare it with."]
-    finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
+    to_settle, doubt = _doubt(require, comparison, sample)
+    missed = [gate.metric for gate in failed_gates(require, figures)]
     metrics = {
-        **rival,
-        **finite,
-        **token_counts(rows),
-        "compute_dtype": str(dtype).removeprefix("torch."),
-        "reference": "fine-tune" if base else "model",
+        **measured.metrics,
+        **{name: value if math.isfinite(value) else None for name, value in figures.items()},
+        "intervals": dict(comparison.intervals),
+        **({"rows_to_settle": to_settle} if "regression" in figures else {}),
+        **token_counts([each.tokens for each in every]),
+        "rows_scored": len(rows),
+        "rows_in_file": sample.available,
+        "rows_also_calibrated_on": seen,
+        "compute_dtype": comparison.dtype,
+        "reference": "fine-tune" if has_base else "model",
+        "compared_with_itself": is_alone,
+        **worst_rows(rows, comparison, missed, is_alone, encoder),
     }
-    metrics |= {"rows_in_file": sample.available, "rows_also_calibrated_on": seen}
-    if problems := list(_shortfalls(options.require, scores)):
+    if problems := list(_shortfalls(require, figures, doubt)):
         raise FailedError(*problems, metrics=metrics)
-    return Outcome(_summary({**metrics, **scores}), metrics, notes)
+    summary = _summary({**metrics, **figures}) + (", compared only with itself" * is_alone)
+    return Outcome(summary, metrics, [*notes, doubt] if doubt else notes)
+
+
+def _doubt(require: Require, comparison: Comparison, sample: Sample) -> tuple[int | None, str]:
+    """For a verdict on regression within the noise, the rows that would settle it, and a note."""
+    from quantship.evaluation.intervals import is_within_noise, rows_to_settle
+
+    limit, value = require.max_regression, comparison.figures.get("regression")
+    if limit is None or value is None:
+        return None, ""
+    if len(comparison.rows) == 1:
+        return None, "One row cannot show whether the regression is noise. Give more rows."
+    if not (interval := comparison.intervals.get("regression")) or not is_within_noise(
+        limit, interval
+    ):
+        return None, ""
+    low, high = interval
+    doubt = (
+        f"The verdict on `max_regression: {limit:g}` is within the noise: other rows could give "
+        f"{low:+.1%} to {high:+.1%}."
+    )
+    if not (count := rows_to_settle(value, limit, interval, len(sample.rows))):
+        return None, doubt
+    how = "Raise `samples`." if count <= sample.available else f"The file has {sample.available:,}."
+    return count, f"{doubt} About {count:,} rows would settle it. {how}"
+
+
+def _shortfalls(require: Require, figures: Mapping[str, float], doubt: str) -> Iterator[Problem]:
+    if not all(math.isfinite(figures.get(name, 0)) for name in ("kl", "score_error", "cosine")):
+        cause = "the model's outputs are not finite"
+        yield Problem(cause, remedy="Check the base and the adapter.")
+        return
+    remedies = {"retention": _ERASED, "base_ratio": _RUINED, "regression": doubt or _WORSE}
+    for gate in failed_gates(require, figures):
+        yield Problem(gate.failure, remedy=remedies.get(gate.metric, _TOO_COARSE))
 
 
 def _summary(metrics: Mapping[str, Any]) -> str:
@@ -255,7 +346,7 @@ def _summary(metrics: Mapping[str, Any]) -> str:
 
 STEP = Step(
     "evaluate",
-    1,
+    2,
     "check",
     Evaluate,
     check,

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
 from quantship.checkpoint.conventions import find_embedding_and_head, text_config, tower
-from quantship.checkpoint.description import ModelInfo, as_dense
+from quantship.checkpoint.description import RESCALING, ModelInfo, as_dense
 from quantship.errors import RefusedError, refusal
+from quantship.evaluation.comparison import References
 from quantship.evaluation.pooling import MODULES
 from quantship.lora import tokenizer
 from quantship.lora.adapter import CONFIG, WEIGHTS, find_adapter
@@ -29,6 +31,7 @@ from quantship.lora.trainers import (
 )
 from quantship.model.catalog import mixtures_to_restack
 from quantship.model.kinds import class_name, task_of
+from quantship.model.rewrites import rewritten_weights
 from quantship.model.stacks import restacked, restacked_weights
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.locations import InputFolder
@@ -37,7 +40,7 @@ from quantship.steps.common.resources import tensor_memory
 from quantship.system.text import listed
 
 if TYPE_CHECKING:
-    from quantship.checkpoint.reader import DenseModel
+    from quantship.checkpoint.reader import Checkpoint, DenseModel
 
 NOTABLE_LOSS = 0.1  # of the update, to rounding
 
@@ -198,15 +201,57 @@ def base_as_trained(options: Merge, stored: ModelInfo, base: DenseModel) -> Dens
     return restacked_weights(base, mixtures_to_restack(stored))
 
 
-def fine_tune_and_base(
-    options: Merge, stored: ModelInfo, base: DenseModel
-) -> tuple[DenseModel, DenseModel]:
-    """The model with its adapters, and the same tensors without them: float32 and unrounded."""
-    from quantship.lora.merging import merged
+def unrounded(job: Job) -> References:
+    """The model that the job's checkpoint would be if no step had rounded it, and its base.
 
-    recipe, trained_on = _recipe(options, stored), base_as_trained(options, stored, base)
+    That is the spec's model with the adapters of every `merge` on the way, in float32.
+    """
+    from quantship.steps.common.unrounded import laid_out
+
+    makers = [ancestor for ancestor in job.ancestors if ancestor.is_producer]
+    first = (makers[0].given if makers else job.given).open(job.progress)
+    fine_tune = base = first.dense()
+    all_but_one: list[DenseModel] = []
+    was_rescaled = False
+    for maker in makers:
+        if not isinstance(maker.options, Merge):
+            was_rescaled |= getattr(maker.options, "method", None) in RESCALING
+            continue
+        stored = maker.given.open(job.progress)
+        fine_tune, base, *all_but_one = (
+            laid_out(weights, stored.dense().info) for weights in (fine_tune, base, *all_but_one)
+        )
+        add, leave_out = _merges(maker.options, stored, fine_tune if was_rescaled else None)
+        all_but_one = [*map(add, all_but_one), leave_out(fine_tune)]
+        fine_tune, base = add(fine_tune), leave_out(base)
+    fine_tune, base, *all_but_one = map(rewritten_weights, (fine_tune, base, *all_but_one))
+    if not all_but_one:
+        return References(fine_tune)
+    several = all_but_one if all_but_one[1:] else ()
+    return References(fine_tune, base, _vocabulary(first.info) or None, several)
+
+
+def _merges(
+    options: Merge, stored: Checkpoint, unscaled: DenseModel | None
+) -> tuple[Callable[[DenseModel], DenseModel], Callable[[DenseModel], DenseModel]]:
+    """Two ways to take weights through a merge: with its adapters, and with only its shapes.
+
+    `unscaled` is what the stored weights were before AWQ, if an earlier step used that.
+    """
+    from quantship.lora.merging import merged
+    from quantship.steps.common.unrounded import channel_scales, edited_at_scale
+
+    recipe = _recipe(options, stored.info)
     weightless = replace(recipe, adapters=[(adapter, 0.0) for adapter, _ in recipe.adapters])
-    return merged(trained_on, recipe), merged(trained_on, weightless)
+
+    def merge(recipe: Recipe, weights: DenseModel) -> DenseModel:
+        return merged(base_as_trained(options, stored.info, weights), recipe)
+
+    add, leave_out = partial(merge, recipe), partial(merge, weightless)
+    if unscaled:
+        scales = channel_scales(unscaled, stored.dense())
+        add = partial(edited_at_scale, edit=add, changed=recipe.changed, scales=scales)
+    return add, leave_out
 
 
 def run(options: Merge, job: Job) -> Outcome:

@@ -30,7 +30,13 @@ from quantship.steps.check_shards import CheckShards
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.options import Choice, Device, OneOrMore, Options, Target, invalid
 from quantship.steps.common.resources import INTERPRETER_BYTES, block_memory, gpus_for
-from quantship.steps.common.sampling import Sampling, check_rows, encode_rows, sampled
+from quantship.steps.common.sampling import (
+    Sampling,
+    check_rows,
+    encode_rows,
+    sampled,
+    template_facts,
+)
 from quantship.steps.publish import Publish
 from quantship.steps.smoke import Smoke
 from quantship.system.machine import gpu_count, total_memory
@@ -234,10 +240,11 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
         disk += whole
         installs = engine.environment.disk_needed
     return CheckResult(
-        quantized,
+        replace(quantized, is_quantized_here=True),
         options,
         _describe(options),
         inputs=inputs,
+        facts=template_facts(target) if options.calibration else {},
         warnings=warnings,
         memory=memory,
         disk=disk,
@@ -280,8 +287,8 @@ def run(options: Quantize, job: Job) -> Outcome:
     source = job.given.open(job.progress)
     sample, rows = None, None
     if sampling := options.calibration:
-        sample = sampled(sampling)
-        rows = partial(encode_rows, sample, sampling, trusted=options.trust_remote_code)
+        sample, trusted = sampled(sampling), options.trust_remote_code
+        rows = partial(encode_rows, sample, sampling, trusted=trusted, target=job.target)
     request = Request(
         source=source.path,
         digest=job.given.digest,

@@ -1,75 +1,141 @@
-"""`evaluate`'s comparison with the version that was published before."""
+"""`evaluate`'s comparison with the version that was published before, on the same replies.
 
-from __future__ import annotations
+That version reads each row with its own tokenizer and chat template, so the same reply may be
+other tokens to it, at other positions. Only what both versions scored is compared.
+"""
 
+import filecmp
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from quantship.errors import refusal
+import numpy as np
+import torch
+
+from quantship.data.rows import VOCABULARIES, Row
+from quantship.data.scoring import ScoredRow
+from quantship.data.tokens import Encoder
+from quantship.errors import RefusedError, refusal
+from quantship.evaluation.fidelity import TokenScores, token_log_probabilities
+from quantship.evaluation.figures import RowSums
+from quantship.evaluation.kinds import IN_PROSE, output_of
+from quantship.model.batches import TokenRow
 from quantship.model.rewrites import rewritten_weights
-from quantship.steps.common.contract import Job
-from quantship.storage import releases
-from quantship.storage.destinations import open_destination
-
-if TYPE_CHECKING:
-    import torch
-
-    from quantship.checkpoint.reader import Checkpoint
-    from quantship.model.batches import TokenRow
-    from quantship.model.workspace import Workspace
+from quantship.model.streamed import StreamedModel
+from quantship.model.workspace import Workspace
+from quantship.progress import Progress
+from quantship.steps.common.contract import Source
+from quantship.steps.common.previous import NOTHING_PUBLISHED, Previous
 
 
-@dataclass(frozen=True)
-class Score:
-    perplexity: float
-    tokens: int
-
-
-def still_holds(place: Path | str, metrics: Mapping[str, Any], checkpoint: str) -> bool:
-    """Whether a stored verdict was against what is now the latest version, or is about it.
-
-    The previous version is not in the key, or publishing a checkpoint would spoil its own verdict.
-    """
-    to = open_destination(place)
-    latest = releases.manifest_of(to, version := to.latest())
-    if not latest:
-        return not version and "previous_checkpoint" in metrics
-    return latest["checkpoint"] in (metrics.get("previous_checkpoint"), checkpoint)
-
-
-def against_latest(
-    place: Path | str,
-    ours: Score,
-    encode: Callable[[Checkpoint], list[TokenRow]],
+def previous_sums(
+    rows: Sequence[ScoredRow],
+    scores: TokenScores,
+    ours: Encoder,
+    theirs: Encoder,
     workspace: Workspace,
-    dtype: torch.dtype,
-    job: Job,
-) -> dict[str, Any]:
-    """Score the latest published version on the same rows, and return the comparison's metrics."""
-    from quantship.checkpoint.reader import Checkpoint
-    from quantship.evaluation.fidelity import token_log_probabilities
-    from quantship.model.streamed import StreamedModel
-
-    to = open_destination(place, job.digests)
-    found = {"previous": (version := to.latest()), "previous_in": str(place)}
-    if not version:
-        return found | {"previous_checkpoint": None}
-    manifest = releases.manifest_of(to, version)
-    if not manifest or to.damage(version, manifest["files"], job.progress):
-        remedy = "Roll back to a whole version, or leave `max_regression` out for one run."
-        raise refusal("the version to compare with is damaged", to.location(version), remedy)
-    (folder := job.scratch / "previous").mkdir()
-    rival = Checkpoint(to.fetch(version, manifest["files"], folder, job.progress))
-    model = StreamedModel(rewritten_weights(rival.dense()), workspace, dtype)
-    rows = [row for row in encode(rival) if len(row.ids) > 1]
-    loss = -sum(sum(row.values()) for row in token_log_probabilities(model, rows, job.progress))
-    # Each reads the rows with its own tokenizer, so both losses are spread over our tokens.
-    theirs = math.exp(min(loss / ours.tokens, 700))
-    return found | {
-        "previous_checkpoint": manifest["checkpoint"],
-        "previous_perplexity": theirs,
-        "regression": ours.perplexity / theirs - 1,
+    progress: Progress,
+) -> RowSums:
+    """Each row's loss for both versions, over the replies that they share."""
+    if (output := output_of(theirs.checkpoint.info)) != "tokens":
+        cause = f"the published version is {IN_PROSE[output]}, which has no perplexity"
+        raise refusal(cause, remedy="Publish this model somewhere else.")
+    is_shared, their_rows = np.zeros(len(scores.rows), dtype=bool), {}
+    for number, row in enumerate(rows):
+        try:
+            spans, their_row = _same_replies(row, ours, theirs)
+        except RefusedError as error:
+            raise RefusedError(
+                *(p.within("the published version") for p in error.problems)
+            ) from None
+        (own,) = np.nonzero(scores.rows == number)
+        is_shared[own] = [
+            any(at in span for span in spans) for at in scores.positions[own].tolist()
+        ]
+        if spans:
+            their_rows[number] = their_row
+    if not their_rows:
+        cause = "the published version's tokenizer or template gives other text for every reply"
+        remedy = "Raise `max_length` if it cuts them off, or leave the comparison out for one run."
+        raise refusal(cause, remedy=remedy)
+    losses, weights = np.zeros(len(rows)), rewritten_weights(theirs.checkpoint.dense())
+    for dtype in dict.fromkeys((scores.dtype, torch.float32)):  # it may overflow where ours did not
+        model = StreamedModel(weights, workspace, dtype)
+        found = token_log_probabilities(model, list(their_rows.values()), progress)
+        losses[list(their_rows)] = [-sum(row.values()) for row in found]
+        if math.isfinite(losses.sum()):
+            break
+    return {
+        "previous_tokens": scores.by_row(is_shared.astype(np.float64)),
+        "previous_loss": losses,
+        "loss_beside_previous": scores.by_row(np.where(is_shared, scores.values["loss"], 0)),
     }
+
+
+def previous_notes(previous: Previous, sums: RowSums, given: Source) -> Iterator[str]:
+    """Yield what limits the comparison."""
+    if not previous.manifest:
+        yield NOTHING_PUBLISHED
+        return
+    version = previous.metrics["previous"]
+    if previous.manifest["checkpoint"] == given.digest:
+        yield f"It is already published as {version}, so its regression compares it with itself."
+    if count := np.count_nonzero(sums["previous_tokens"] < sums["tokens"]):
+        yield (
+            f"{version}'s chat template or tokenizer gives other text for a reply in {count} of "
+            "its rows. Those replies were left out of the regression."
+        )
+
+
+def _same_replies(row: ScoredRow, ours: Encoder, theirs: Encoder) -> tuple[list[range], TokenRow]:
+    """Our spans that the other version has too, and its row with the same ones to be scored."""
+    own = row.tokens
+    if row.row.input_ids:
+        ids = _translated(own.ids, ours, theirs)
+        return [range(len(own.ids))], theirs.encode(Row(own.place, input_ids=ids))
+    other, pairs = theirs.encode(row.row, replies=own.scored is not None), {}
+    for our_span, their_span in _matching_spans(own, other):
+        if our_span.stop > len(own.ids):  # cut off, so theirs is cut after the same words
+            kept, whole = own.ids[our_span.start :], other.ids[their_span.start : their_span.stop]
+            their_span = their_span[: _length_of(kept, whole, ours, theirs)]
+        if our_span.start < len(own.ids) and our_span and their_span:
+            pairs[our_span] = their_span
+    length = None if other.image_inputs else max((span.stop for span in pairs.values()), default=0)
+    return list(pairs), replace(other, ids=other.ids[:length], scored=tuple(pairs.values()))
+
+
+def _matching_spans(own: TokenRow, other: TokenRow) -> Iterator[tuple[range, range]]:
+    if own.scored is None:
+        yield range(len(own.ids) + own.truncated), range(len(other.ids))
+        return
+    for ours, theirs in zip(own.replies, other.replies, strict=True):
+        if ours.missing == theirs.missing:  # else one template drops what the other scores
+            yield ours.tokens, theirs.tokens
+
+
+def _length_of(kept: Sequence[int], whole: Sequence[int], ours: Encoder, theirs: Encoder) -> int:
+    """How many of their tokens say what our `kept` ones do. It is 0 if they say something else."""
+    if whole[: len(kept)] == kept:
+        return len(kept)
+
+    def words(encoder: Encoder, ids: Sequence[int]) -> str:
+        return encoder.decode(ids, special_tokens=False).rstrip("\ufffd")  # half of a character
+
+    if not words(theirs, whole).startswith(text := words(ours, kept)):
+        return 0
+    return bisect_left(range(len(whole)), len(text), key=lambda n: len(words(theirs, whole[:n])))
+
+
+def _translated(ids: tuple[int, ...], ours: Encoder, theirs: Encoder) -> tuple[int, ...]:
+    """Token ids stand for what our tokenizer makes of them, which theirs may spell otherwise."""
+    own, other = (
+        [encoder.checkpoint.info.side_files.get(name) for name in VOCABULARIES]
+        for encoder in (ours, theirs)
+    )
+    pairs = zip(own, other, strict=True)
+    if not (any(own) and any(other)) or any(a and b and filecmp.cmp(a, b) for a, b in pairs):
+        return ids
+    if theirs.decode(ids) == (text := ours.decode(ids)):
+        return ids
+    return tuple(theirs.tokenizer.encode(text, add_special_tokens=False))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
+from quantship.data.chats import check_template_kwargs
 from quantship.data.rows import Sample, check_tokenizable, first_rows, sample_rows
 from quantship.model.catalog import structure_of
 from quantship.steps.common.locations import DataFile
-from quantship.steps.common.options import Options
+from quantship.steps.common.options import Options, Target
 
 if TYPE_CHECKING:
     from quantship.checkpoint.reader import Checkpoint
@@ -45,10 +46,18 @@ def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -
     return {label: options.data} | {f"{label} image {n}": path for n, path in enumerate(images, 1)}
 
 
+def template_facts(target: Target) -> dict[str, Any]:
+    """What the target adds to the key of a step that renders chats. Unset, it adds nothing."""
+    if not (kwargs := target.chat_template_kwargs):
+        return {}
+    check_template_kwargs(kwargs, "target")
+    return {"chat_template_kwargs": kwargs}
+
+
 def encode_rows(
-    sample: Sample, options: Sampling, checkpoint: Checkpoint, trusted: bool
+    sample: Sample, options: Sampling, checkpoint: Checkpoint, trusted: bool, target: Target
 ) -> list[TokenRow]:
     from quantship.data.tokens import Encoder
 
-    encoder = Encoder(checkpoint, trusted)
+    encoder = Encoder(checkpoint, trusted, target.chat_template_kwargs)
     return [encoder.encode(row, options.max_length) for row in sample.rows]

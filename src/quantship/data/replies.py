@@ -1,0 +1,219 @@
+"""Find the assistant's replies in the text that a chat template wrote, whatever the template.
+
+A reply is what the served model would generate: from the end of the generation prompt to its end
+token. Templates rewrite earlier turns, so a chat's text need not start with that of its first
+turns. Each message therefore gets a mark, by which two renderings are lined up at that message.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Message = Mapping[str, Any]
+# Writes a chat, with or without the generation prompt. None if the template rejects it.
+Template = Callable[[Sequence[Message], bool], str | None]
+
+_MARK = "~7350{}0537~"  # nothing in it is trimmed, escaped or changed by letter case
+_MARKS = re.compile(_MARK.format(r"(\d+)"))
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_OPEN_TAG_OR_WORD = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
+_THINKING = re.compile(r"</?(?:\w+:)?think>|\[/?THINK\]")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True)
+class _Rendering:
+    """A chat's text without the marks, and where they stood."""
+
+    text: str
+    marks: tuple[tuple[int, int], ...]  # each one's message and position, in the text's order
+
+    def positions(self, message: int) -> list[int]:
+        return [position for number, position in self.marks if number == message]
+
+
+def reply_spans(
+    messages: Sequence[Message],
+    turns: Collection[int],
+    template: Template,
+    end_tokens: Collection[str],
+) -> dict[int, range]:
+    """The characters of each of these turns in the whole chat's text. Some may be empty."""
+    marked = _with_marks(messages, template)
+
+    def render(chat: Sequence[Message], prompt: bool = False) -> _Rendering | None:
+        return _without_marks(template(chat, prompt)) if chat else None
+
+    whole, spans, done = render(marked), {}, 0
+    assert whole is not None, "the marks leave the text as it was"
+    for turn in turns:
+        prompts = list(_prompts(marked[:turn], render))
+        start = max([done, *(_after(prompt, whole) for prompt in prompts)])
+        words = [at for at in whole.positions(turn) if at >= start]
+        later = (at for number, at in whole.marks if number > turn and at >= start)
+        limit = next(later, len(whole.text))
+        own = words[0] if words and words[0] <= limit else None
+        # What follows the turn's words when the chat ends with it is what closes it.
+        closing = None
+        if ended := render(marked[: turn + 1]):
+            at = max([0, *(_after(prompt, ended) for prompt in prompts)])
+            at = at if own is None else next((p for p in ended.positions(turn) if p >= at), at)
+            closing = ended.text[at:]
+        last = start if own is None else own
+        done = last + _closed(whole.text[last:limit], closing, end_tokens)
+        spans[turn] = range(start, done)
+    return spans
+
+
+def missing_parts(message: Message, written: str) -> frozenset[str]:
+    """Which of a message's reasoning, answer and tool calls are not in the text written for it."""
+    *thoughts, answer = _THINKING.split("".join(part["text"] for part in _texts(message)))
+    parts = {
+        "reasoning": [*thoughts, *(message.get(key) for key in _REASONING_KEYS)],
+        "answer": [answer],
+        "tool calls": [_function(call).get("name") for call in _calls(message)],
+    }
+    found = "".join(written.split())
+    return frozenset(
+        part
+        for part, texts in parts.items()
+        if any(isinstance(text, str) and "".join(text.split()) not in found for text in texts)
+    )
+
+
+def parts_of(message: Message) -> frozenset[str]:
+    """Which of reasoning, an answer and tool calls the message has."""
+    return missing_parts(message, "")
+
+
+def agreeing(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many characters or tokens two sequences start with in common."""
+    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def _with_marks(messages: Sequence[Message], template: Template) -> list[Message]:
+    """Mark each message where that changes nothing else in the text."""
+    text = template(messages, False)
+
+    def is_harmless(chat: Sequence[Message]) -> bool:
+        rendering = _without_marks(template(chat, False))
+        return rendering is not None and rendering.text == text
+
+    choices = [[*_marked(message, number), message] for number, message in enumerate(messages)]
+    if is_harmless(chat := [ways[0] for ways in choices]):
+        return chat
+    chat = list(messages)
+    for at, ways in enumerate(choices):
+        harmless = (way for way in ways if is_harmless([*chat[:at], way, *chat[at + 1 :]]))
+        chat[at] = next(harmless, messages[at])
+    return chat
+
+
+def _marked(message: Message, number: int) -> Iterator[Message]:
+    """Yield the message with a mark after its last tool's name, after its text, or inside it."""
+    mark, calls = _MARK.format(number), _calls(message)
+    if calls and isinstance(name := (function := _function(calls[-1])).get("name"), str):
+        renamed = {**function, "name": name + mark}
+        call = renamed if function is calls[-1] else {**calls[-1], "function": renamed}
+        yield {**message, "tool_calls": [*calls[:-1], call]}
+    if written := [part for part in _texts(message) if part["text"].strip()]:
+        last, text = written[-1], written[-1]["text"]
+        for at in (len(text.rstrip()), len(text) // 2):
+            new = {**last, "text": text[:at] + mark + text[at:]}
+            yield {**message, "content": [new if p is last else p for p in message["content"]]}
+
+
+def _without_marks(text: str | None) -> _Rendering | None:
+    if text is None:
+        return None
+    pieces, marks, length = _MARKS.split(text), [], 0
+    for before, number in zip(pieces[::2], pieces[1::2], strict=False):
+        marks.append((int(number), length := length + len(before)))
+    return _Rendering("".join(pieces[::2]), tuple(marks))
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    """All that the model is given before a turn. It ends with the turn's `header`."""
+
+    rendering: _Rendering
+    header: str = ""
+
+
+def _prompts(
+    before: Sequence[Message], render: Callable[..., _Rendering | None]
+) -> Iterator[_Prompt]:
+    """Yield a turn's prompt, and if the template has no generation prompt, what stands for one."""
+    prompted, plain = render(before, True), render(before)
+    if prompted:
+        shared = _shared_length(prompted.text, plain.text) if plain else len(prompted.text)
+        yield _Prompt(prompted, prompted.text[shared:])
+        if shared < len(prompted.text):
+            return
+    content = [{"type": "text", "text": _MARK.format(len(before))}]
+    answered = render([*before, {"role": "assistant", "content": content}])
+    if answered and (found := answered.positions(len(before))):
+        marks = tuple(mark for mark in answered.marks if mark[0] < len(before))
+        yield _Prompt(_Rendering(answered.text[: found[0]].rstrip(" "), marks))
+
+
+def _after(prompt: _Prompt, chat: _Rendering) -> int:
+    """Where a prompt ends in a longer chat, whose earlier turns may be written otherwise."""
+    text = prompt.rendering.text
+    if chat.text.startswith(text):
+        return len(text)
+    in_both = (mark for mark in reversed(prompt.rendering.marks) if chat.positions(mark[0]))
+    message, own = next(in_both, (-1, 0))
+    shared = {
+        at: _shared_length(chat.text[at:], text[own:]) for at in chat.positions(message) or [0]
+    }
+    at = max(shared, key=shared.__getitem__)
+    end = at + shared[at]
+    if own + shared[at] < len(text) - len(prompt.header) and prompt.header.strip():
+        # The template adds something to the last message alone, so look beyond it for the header.
+        limit = next((p for number, p in chat.marks if number > message and p >= end), None)
+        opening = prompt.header.lstrip()
+        starts = re.finditer(re.escape(opening[0]), chat.text[end:limit])
+        lengths = {end + s.start(): 0 for s in starts}
+        lengths = {p: _shared_length(chat.text[p : p + len(opening)], opening) for p in lengths}
+        if lengths and lengths[best := max(lengths, key=lengths.__getitem__)]:
+            return best + lengths[best]
+    return end
+
+
+def _closed(text: str, closing: str | None, end_tokens: Collection[str]) -> int:
+    """How much of the text after a turn's last mark belongs to the turn."""
+    length = _shared_length(text, closing) if closing is not None else 0
+    reach = len(text) if closing is None else len(text) - len(text[length:].lstrip())
+    ends = [at + len(token) for token in end_tokens if 0 <= (at := text.find(token)) <= reach]
+    if ends:
+        return min(ends)
+    # Some templates end the last turn with one token, and every other turn with another.
+    if closing and closing[length:].strip() in end_tokens and not text[:length].strip():
+        return tag.end() if (tag := _TAG.match(text, length)) else 0
+    return len(text[:length].rstrip())
+
+
+def _shared_length(one: str, other: str) -> int:
+    """The length of two texts' common start, which does not end inside a tag or a word."""
+    if one.startswith(other) or other.startswith(one):
+        return min(len(one), len(other))
+    length = agreeing(one, other)
+    piece = _OPEN_TAG_OR_WORD.search(one, max(0, length - 64), length)
+    is_cut = piece and (piece[0][0] in "<[" or one[length].isalnum() or other[length].isalnum())
+    return piece.start() if piece and is_cut else length
+
+
+def _texts(message: Message) -> list[Mapping[str, Any]]:
+    return [part for part in message.get("content") or () if part["type"] == "text"]
+
+
+def _calls(message: Message) -> list[Mapping[str, Any]]:
+    calls = message.get("tool_calls")
+    return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+
+
+def _function(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    return function if isinstance(function := call.get("function"), dict) else call

@@ -1,0 +1,117 @@
+"""Which tokens of a sample's rows are scored, and what must be said about those that are not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quantship.data.rows import Row
+from quantship.errors import refusal
+from quantship.system.text import listed
+
+if TYPE_CHECKING:
+    from quantship.model.batches import TokenRow
+
+_SCORE_ALL = "`score: all` scores the prompts too."
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    """A row as it was read, and its tokens with those that count."""
+
+    row: Row
+    tokens: TokenRow
+
+
+def cut_off(rows: Sequence[TokenRow]) -> list[TokenRow]:
+    """The chats that lose some or all of a reply to `max_length`."""
+    return [row for row in rows if _length_needed(row) > len(row.ids)]
+
+
+def cut_before_reply(rows: Sequence[TokenRow]) -> list[TokenRow]:
+    """The chats of which `max_length` leaves only the prompt."""
+    return [row for row in cut_off(rows) if not _kept_replies(row)]
+
+
+def cut_off_note(rows: Sequence[TokenRow]) -> Iterator[str]:
+    """Yield a note if `max_length` cuts off replies."""
+    if not (cut := cut_off(rows)):
+        return
+    limit, entirely = len(cut[0].ids), len(cut_before_reply(rows))
+    how = f", and all of it in {entirely}" if entirely else ""
+    yield (
+        f"`max_length: {limit}` cuts off the reply in {len(cut)} of its {len(rows)} rows{how} "
+        f"({_places(cut)}). {length_remedy(rows)}"
+    )
+
+
+def calibration_notes(rows: Sequence[TokenRow]) -> Iterator[str]:
+    if len(cut_before_reply(rows)) < len(rows):
+        yield from cut_off_note(rows)
+    elif rows:
+        yield (
+            f"It was calibrated on prompts alone: `max_length: {len(rows[0].ids)}` cuts off the "
+            f"whole reply in all {len(rows)} rows, so nothing protected what the model says. "
+            f"{length_remedy(rows)}"
+        )
+
+
+def length_remedy(rows: Sequence[TokenRow]) -> str:
+    return f"`max_length: {max(map(_length_needed, rows))}` keeps every reply whole."
+
+
+def replies_of(rows: Sequence[ScoredRow], data: Path) -> tuple[list[ScoredRow], list[str]]:
+    """Narrow each chat to its replies. Return the rows that have something to score, and notes."""
+    chats = [each for each in rows if each.row.messages]
+    answered = [each.tokens for each in chats if each.row.reply_turns]
+    if not answered:
+        unanswered = (
+            "Its chats have no assistant's turn, so their prompts were scored. Add replies."
+        )
+        return list(rows), [unanswered] if chats else []
+    if not any(map(_kept_replies, answered)):
+        if cut := cut_off(answered):
+            cause = f"`max_length: {len(cut[0].ids)}` cuts off every reply, so none can be scored"
+            raise refusal(cause, data, f"Raise it: {length_remedy(cut)}")
+        cause = "the model's chat template writes none of these rows' replies"
+        raise refusal(cause, data, f"Use the template that it was trained with. {_SCORE_ALL}")
+    notes = list(_missing_notes(answered))
+    if silent := [each.tokens for each in chats if not each.row.reply_turns]:
+        notes.append(
+            f"{len(silent)} of its {len(rows)} rows have no assistant's turn, and were left out "
+            f"({_places(silent)})."
+        )
+    narrowed = (
+        replace(each, tokens=replace(each.tokens, scored=_kept_replies(each.tokens)))
+        if each.row.messages
+        else each
+        for each in rows
+    )
+    return [each for each in narrowed if each.tokens.scored != ()], notes
+
+
+def _missing_notes(rows: Sequence[TokenRow]) -> Iterator[str]:
+    """Yield a note for each part of a message that the tokens found for it do not decode to."""
+    for part in ("answer", "tool calls", "reasoning"):
+        if lacking := [row for row in rows if any(part in r.missing for r in row.replies)]:
+            yield (
+                f"In {len(lacking)} of its rows, a reply's tokens do not decode to its {part} "
+                f"({_places(lacking)}). The chat template or the tokenizer drops or changes that, "
+                "and only what is left was scored."
+            )
+
+
+def _kept_replies(row: TokenRow) -> tuple[range, ...]:
+    spans = (range(r.tokens.start, min(r.tokens.stop, len(row.ids))) for r in row.replies)
+    return tuple(filter(None, spans))
+
+
+def _length_needed(row: TokenRow) -> int:
+    return max((reply.tokens.stop for reply in row.replies), default=0)
+
+
+def _places(rows: Sequence[TokenRow]) -> str:
+    """The first few rows' places, without their folder, since notes are published."""
+    return listed((Path(row.place).name for row in rows), most=3)

@@ -4,10 +4,11 @@ import logging
 from contextvars import ContextVar
 from pathlib import Path
 
-from prefect import flow
+from prefect import State, flow
 from prefect.runtime import deployment, flow_run
+from prefect.states import Failed
 
-from quantship.errors import FailedError
+from quantship.errors import FailedError, QuantshipError
 from quantship.flows.graph import submit_steps
 from quantship.planner.plan import Plan, make_plan
 from quantship.planner.preview import preview
@@ -46,7 +47,7 @@ def export(
     store: str | None = None,
     git: str | None = None,
     branch: str = "main",
-) -> None:
+) -> State[QuantshipError] | None:
     """Run a quantship spec.
 
     Args:
@@ -58,12 +59,19 @@ def export(
         git: The repository to read the spec from.
         branch: Its branch.
     """
-    with public_errors():
-        if run := _watched_run():
-            _drive(run)
-        else:
-            plan = _plan(spec, adapter, overrides or [], force or [], store_at(store), git, branch)
-            Run(plan, lambda event: None).execute(_drive)
+    try:
+        with public_errors():
+            if run := _watched_run():
+                _drive(run)
+            else:
+                plan = _plan(
+                    spec, adapter, overrides or [], force or [], store_at(store), git, branch
+                )
+                Run(plan, lambda event: None).execute(_drive)
+    except QuantshipError as error:
+        # Not raised, or Prefect would save it in a file, and keep that file's path.
+        return Failed(message=str(error), data=error)
+    return None
 
 
 def _plan(

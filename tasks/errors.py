@@ -25,7 +25,7 @@ _BUG = "This is a bug in quantship. Please report it, with the traceback from th
 
 @contextmanager
 def public_errors() -> Iterator[None]:
-    """Replace an error by its public form, of the same kind. The whole of it stays on the machine."""
+    """Replace an error by its public form, of the same kind."""
     try:
         yield
     except Exception as raised:
@@ -49,7 +49,7 @@ def original(error: BaseException) -> BaseException:
 
 
 def _log_locally(error: QuantshipError, raised: Exception) -> None:
-    """Print a problem's paths, or a bug's traceback. Workers' output is often collected: no quote."""
+    """Print a problem's paths, or a bug's traceback, but no quote: workers' output is collected."""
     bug = None if expected(raised) else raised
     text = printable(redact(str(error)), keep="\n")
     logging.getLogger("quantship").error("%s", text, exc_info=bug, extra={"send_to_api": False})

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support import models
+from support import canaries, models, pages
 from support.orchestration import PREFECT
 from support.project import MERGE, PUBLISH, QUANTSHIP, assert_whole, retrain, wait_for
 from support.released import released_deployment, released_project
@@ -78,8 +78,49 @@ def test_a_deployment_from_git_follows_the_branch_takes_an_adapter_and_fails_on_
     assert "evaluate: scoring" in [line["message"] for line in logs]
     assert any("trained on acme/***-gptq" in line["message"] for line in logs)
     tables = [json.loads(a["data"]) for a in artifacts if a["key"] == "from-git-merge"]
-    assert any({"metric": "adapters", "value": "***"} in table for table in tables)
+    assert any({"metric": "adapters", "value": r"\*\*\*"} in table for table in tables)
     assert secret not in json.dumps([artifacts, tasks, logs, server.runs("from-git")])
+
+
+def test_the_server_and_the_version_keep_no_prompt_reply_or_path(project, server):
+    """Runs that pass, fail their gates on real vLLM, and are refused."""
+    project, canary = canaries.planted(project), canaries.CANARY
+    (project.folder / "adapter").rename(project.folder / (odd := "*a* | <b>`c`"))
+    (project.folder / "bad.jsonl").write_text(f'{{"messages": "{canary}"}}\n{canary}\n')
+    lenient = {"stop": False, "no_loops": False}
+    gates = [
+        {"uses": "evaluate", "data": canaries.ROWS, "require": canaries.LENIENT},
+        {"uses": "smoke", "prompts": canary, "system": canary, "max_tokens": 8, "require": lenient},
+        {"uses": "grade", "data": canaries.ROWS, "max_tokens": 8, "require": {"min_score": 0}},
+        {"uses": "run", "command": canaries.COMMAND},
+    ]
+    strict = [
+        gates[1] | {"id": "wrong", "prompts": {"ask": canary, "expect": canary * 9}},
+        gates[2] | {"id": "low", "require": {"min_score": 1}},
+    ]
+    side = [gate | {"from": "publish"} for gate in strict]
+    project.write(MERGE | {"adapter": odd}, *gates, PUBLISH, name="canary")
+    server.deploy(project, "canary")
+    with server.worker("canary"):
+        states = [server.ending(server.start("canary"))]
+        project.write(MERGE | {"adapter": odd}, *gates, PUBLISH, *side, name="canary")
+        states.append(server.ending(server.start("canary")))
+        states.append(server.ending(server.start("canary", overrides=["grade.data=bad.jsonl"])))
+    assert [state["type"] for state in states] == ["COMPLETED", "FAILED", "FAILED"], states
+    assert "below `min_score: 1`" in states[1]["message"]
+    assert "bad.jsonl" in states[2]["message"]
+
+    runs = [run["id"] for run in server.runs("canary")]
+    stored = canaries.stored_by_prefect(server.home)
+    ours = [(table, row) for table, row in stored if any(run in str(row) for run in runs)]
+    # A deployment must say where its spec and its store are.
+    assert canaries.in_rows(ours).keys() == {"flow_run.parameters"}
+    assert not canaries.in_files(project.folder / "exports" / "v0001")
+    tables = [row["data"] for table, row in ours if table == "artifact" and row["type"] == "table"]
+    cells = [row.get("value", "") for data in tables for row in json.loads(json.loads(data))]
+    assert odd in [pages.markdown(cell).text for cell in cells]
+    latest = max(project.store.glob("runs/*/report.html"))
+    assert canaries.REPLY in pages.report(latest).text
 
 
 def test_a_deployment_that_the_released_version_registered_still_runs(server, tmp_path):

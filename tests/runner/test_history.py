@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from quantship.spec.loading import load_spec
 from quantship.storage.gc import collect
 from quantship.storage.store import Store
 
+from support import pages
 from support.project import (
     MERGE,
     PUBLISH,
@@ -29,20 +29,6 @@ from support.project import (
 )
 
 MARKUP = '</td><script>alert(1)</script><img src="x" onerror="alert(2)">'
-
-
-class Page(HTMLParser):
-    def __init__(self, file):
-        super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
-        self.feed(Path(file).read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes |= dict(attributes).keys()
-
-    def handle_data(self, data):
-        self.text += f"{data.strip()} "
 
 
 def cli(project, *arguments):
@@ -59,8 +45,8 @@ def test_a_failed_run_leaves_a_whole_report_and_is_listed(project):
     (run,) = json.loads(cli(project, "runs", "tiny", "--json").stdout)
     assert (run["status"], run["format"]) == ("failed", 1)
     assert "evaluate: kl is" in cli(project, "runs").stderr
-    page = Page(run["report"])
-    text = " ".join(page.text.split())
+    page = pages.report(run["report"])
+    text = page.text
     assert f"max_kl 1e-09 {steps['evaluate']['metrics']['kl']:.4g} failed" in text
     assert "2 split" in text
     assert steps["merge"]["inputs"]["adapter/adapter_model.safetensors"] in text
@@ -73,7 +59,7 @@ def test_prompts_and_replies_stay_text(project):
     reply = {"probe": "prompt 1", "ask": MARKUP, "reply": MARKUP, "stopped": True}
     result = StepResult("done", MARKUP, metrics={"replies": [reply]}, notes=[MARKUP], attempts=1)
     run = Run(make_plan(project.spec, project.store), print)
-    page = Page(run.execute(lambda run: run.on_event(Finished("smoke", result))).report)
+    page = pages.report(run.execute(lambda run: run.on_event(Finished("smoke", result))).report)
     assert page.text.count(MARKUP) == 5
     assert not {"script", "img"} & set(page.tags)
 

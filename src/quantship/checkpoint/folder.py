@@ -34,7 +34,7 @@ _NOT_CARRIED = (
     "quant_config.json",
 )
 # What trainers leave beside a full fine-tune. It holds local paths, and often the system prompt.
-_TRAINERS_OWN = (
+TRAINERS_OWN = (
     *("args.json", "sft_args.json", "training_args.yaml", "llamaboard_config.yaml"),
     *("trainer_state.json", "trainer_log.jsonl", "logging.jsonl", "running_log.txt"),
 )
@@ -76,7 +76,7 @@ def side_files(folder: Folder) -> list[str]:
             PurePosixPath(name).parent.name in ("", TEMPLATE_FOLDER)
             and not name.startswith(".")
             and not name.endswith(_WEIGHT_SUFFIXES + _OTHER_RUNTIMES)
-            and name not in _NOT_CARRIED + _TRAINERS_OWN
+            and name not in _NOT_CARRIED + TRAINERS_OWN
         )
     )
 
@@ -116,7 +116,7 @@ def has_weights(folder: Folder) -> bool:
 def used_files(folder: Folder) -> list[str]:
     """List every file that a step may read."""
     files, index = weight_files(folder)
-    settings = folder.names & {index, *_NOT_CARRIED, *_TRAINERS_OWN}
+    settings = folder.names & {index, *_NOT_CARRIED, *TRAINERS_OWN}
     return sorted({*files, *side_files(folder), *settings} - {MANIFEST, REPORT})
 
 

@@ -18,7 +18,7 @@ from quantship.cli.live import live_progress
 from quantship.errors import QuantshipError, RefusedError, expected
 from quantship.planner import inspection
 from quantship.serving.versions import CURRENT
-from quantship.steps.publish import is_proved, serve_line
+from quantship.steps.publish import WITHHELD, is_proved, serve_line
 from quantship.storage.destinations import open_destination
 from quantship.storage.gc import collect
 from quantship.storage.history import read_runs
@@ -213,6 +213,7 @@ def rollback(
         was, manifest = roll_back(place, to)
     terminal.say(f"latest is {manifest['version']}, and was {was}")
     terminal.show_serve_line(serve_line(place, manifest), is_proved(manifest))
+    terminal.show_warnings([WITHHELD] if manifest.get("serve_withheld") else [])
 
 
 @app.command()

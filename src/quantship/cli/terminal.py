@@ -139,4 +139,4 @@ def show_runs(records: Sequence[Mapping[str, Any]], store: Path) -> None:
 def _is_news(step: Mapping[str, Any]) -> bool:
     """Whether a step in a run's record published a version, or was held back from it."""
     metrics = step["metrics"]
-    return "serve" in metrics and (step["status"] == "done" or bool(metrics.get("held_back")))
+    return "serve" in metrics and (step["status"] == "done" or bool(metrics.get("held_back_by")))

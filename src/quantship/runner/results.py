@@ -74,7 +74,7 @@ def published(plan: Plan, result: RunResult) -> list[Mapping[str, Any]]:
 
 def held_back(plan: Plan, result: RunResult) -> bool:
     """Whether a `publish` left `latest` alone, because these weights had been rolled back."""
-    return any(metrics.get("held_back") for metrics in published(plan, result))
+    return any(metrics.get("held_back_by") for metrics in published(plan, result))
 
 
 @dataclass(frozen=True)

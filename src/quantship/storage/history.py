@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,19 @@ from typing import Any
 from filelock import FileLock
 
 from quantship.errors import Problem, RefusedError, refusal
+from quantship.storage.records import fits
 from quantship.storage.store import Store
 from quantship.system.files import is_locked, read_json
 
 FORMAT = 1
+_FIELDS = {  # those of a record that the commands read
+    "name": str,
+    "status": lambda status: status in ("passed", "failed", "running"),
+    "started": str,
+    "seconds": lambda seconds: isinstance(seconds, int | float) and abs(seconds) < 1e12,
+    "report": str,
+    "steps": (str, {"status": str, "summary": str, "metrics": dict}),
+}
 _DAMAGED = "This run is left out. Delete its folder, once you no longer need its report."
 
 
@@ -90,24 +99,9 @@ def _read_record(folder: RunFolder) -> dict[str, Any]:
     if isinstance(found := record.get("format"), int) and found > FORMAT:
         cause = f"it has format {found}, and this quantship reads format {FORMAT}"
         raise refusal(cause, folder.record, "Upgrade quantship.")
-    if field := next(_bad_fields(record), None):
-        raise refusal(f"its `{field}` is missing or damaged", folder.record, _DAMAGED)
+    for field, shape in _FIELDS.items():
+        if not fits(record.get(field), shape):
+            raise refusal(f"its `{field}` is missing or damaged", folder.record, _DAMAGED)
     if record["status"] == "running" and not is_active:
         record["status"] = "killed"
     return record
-
-
-def _bad_fields(record: Mapping[str, Any]) -> Iterator[str]:
-    """Yield each field that the commands read, and that is not as quantship writes it."""
-    yield from (n for n in ("name", "started", "report") if not isinstance(record.get(n), str))
-    if record.get("status") not in ("passed", "failed", "running"):
-        yield "status"
-    if not isinstance(seconds := record.get("seconds"), int | float) or not abs(seconds) < 1e12:
-        yield "seconds"
-    if not isinstance(steps := record.get("steps"), dict):
-        yield "steps"
-        return
-    for id, step in steps.items():
-        for name, kind in (("status", str), ("summary", str), ("metrics", dict)):
-            if not isinstance(step, dict) or not isinstance(step.get(name), kind):
-                yield f"steps.{id}.{name}"

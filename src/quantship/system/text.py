@@ -10,9 +10,10 @@ _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\ud
 _MARKDOWN = re.compile(
     r"[\\`*\[\]|~$]"
     r"|(?<![^\W_])_|_(?![^\W_])"  # within a word, an underscore is plain
-    r"|^[#+=-](?![0-9])|(?<=^[0-9])[.)](?= )"  # headings and lists
+    r"|^[#+=-](?![0-9])"  # headings and lists
     r"|(?<=http):|(?<=https):|(?<=www)\."  # bare addresses
 )
+_ITEM_NUMBER = re.compile(r"^[0-9]+(?=[.)]( |$))")
 
 
 def size_text(count: float) -> str:
@@ -71,7 +72,8 @@ def printable(text: str, keep: str = "") -> str:
 
 def markdown_text(text: str) -> str:
     """Escape text for one line or cell of Markdown, so that it renders as it was written."""
-    return html.escape(_MARKDOWN.sub(r"\\\g<0>", printable(text).strip()), quote=False)
+    escaped = _MARKDOWN.sub(r"\\\g<0>", printable(text).strip())
+    return html.escape(_ITEM_NUMBER.sub(r"\g<0>\\", escaped), quote=False)
 
 
 def shortened(text: str, most: int) -> str:

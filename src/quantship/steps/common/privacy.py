@@ -24,12 +24,13 @@ _OPEN = frozenset(
     """
     path data subset split image inputs to previous against
     dtype base_quantization task labels method effort format group_size skip engine device strategy
-    score match tasks
+    score match metric tasks
     adapters merged_onto adapter_tensors tensors_changed tokenizer architecture problem_type
     compute_dtype recoveries layer_errors layers changes tensor_parallel rules
     vllm probe looped not_served_at place intervals reference previous_in previous_checkpoint
-    previous_weights version location
-    """.split()  # noqa: SIM905
+    previous_weights worst_by grading_key task_rows cut_off
+    version location held_back_by
+    """.split()
 )
 # Those that hold a mapping, or a list of them, whose keys are ours. Each field is judged by itself.
 _RECORDS = ("adapter", "calibration", "require", "prompts", "serve")
@@ -50,7 +51,7 @@ _SETTINGS_BYTES = 16 * 2**20
 _PATH_AS_VALUE = re.compile(
     rb"""(?:[\w"]: +|^ *-? *|vllm serve )["']?/\w[^/\n"]{0,255}/[\w.]""", re.MULTILINE
 )
-_PROSE = re.compile(r"[:;,.] |[`\"\n]|\s$")  # in what would else pass for a folder's name
+_PROSE = re.compile(r"[:;,.] |[`\"\n]|[\s'=]$")  # in what would else pass for a folder's name
 
 
 def without_paths(text: str) -> str:
@@ -163,7 +164,7 @@ def _setting(name: str, value: Any) -> Any:
     if is_for_template or is_secret_name(name):
         return PRIVATE
     public = _name(value)
-    return public if value.startswith("/") or _WORD.fullmatch(public) else PRIVATE
+    return public if _WORD.fullmatch(public) else PRIVATE
 
 
 def _public_record(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -205,5 +206,5 @@ def _open(value: Any) -> Any:
 
 
 def _name(value: str) -> str:
-    """Make public a value that may be a local path and nothing else, whatever its folders' names."""
+    """Make public a value that may be one local path, whatever its folders are called."""
     return public_text(Path(value).name if value.startswith(("/", "file://")) else value)

@@ -1,6 +1,8 @@
 """The shipped pipelines, with the real model from the hub and real vLLM."""
 
+import html
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,7 +15,7 @@ from transformers import AutoTokenizer
 from quantship.system.machine import gpu_count
 
 from support import models
-from support.project import QUANTSHIP, statuses
+from support.project import QUANTSHIP, assert_whole, statuses
 from support.steps import run_step
 
 pytestmark = pytest.mark.slow
@@ -23,13 +25,20 @@ VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def run(spec, tmp_path, *arguments):
+def run(spec, tmp_path, *arguments, status=0):
     command = [*QUANTSHIP, "run", PIPELINES / spec, "--json", "--store", tmp_path / "store"]
     command += ["--set", f"publish.to={tmp_path / 'exports'}", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     print(done.stderr)
-    assert done.returncode == 0
+    assert done.returncode == status
     return json.loads(done.stdout)
+
+
+def vllm_starts(steps):
+    """How many servers each step started, by its log."""
+    logs = {id: Path(step["log"]).read_text() for id, step in steps.items() if step.get("log")}
+    starts = {id: len(re.findall(r"^\$ .*vllm serve ", log, re.M)) for id, log in logs.items()}
+    return {id: count for id, count in starts.items() if count}
 
 
 def test_quickstart(tmp_path):
@@ -74,6 +83,38 @@ def test_a_lora_on_an_awq_base(tmp_path):
     assert steps["merge"]["metrics"]["merged_onto"] == "the dequantized awq base"
     assert steps["evaluate"]["metrics"]["retention"] > 0.9
     assert "Acme Kites" in steps["smoke"]["metrics"]["replies"][1]["reply"]
+
+
+def test_a_broken_retrain_is_blocked_and_a_good_one_is_published(tmp_path):
+    good = run("tool-calling.yaml", tmp_path, "--direct")["steps"]
+    ids = ["merge", "quantize", "smoke", "grade", "run", "publish"]
+    assert statuses(good) == dict.fromkeys(ids, "done")
+    assert good["grade"]["metrics"]["rows_passed"] >= 7
+    assert good["run"]["metrics"]["chunks"] > 1
+    assert vllm_starts(good) == {"smoke": 1}
+    latest = tmp_path / "exports" / "latest"
+    published = latest.resolve()
+    assert "--tool-call-parser hermes" in assert_whole(latest)["serve"]
+
+    retrain = ["--set", "merge.adapter=tool-calling/adapter-broken"]
+    result = run("tool-calling.yaml", tmp_path, "--direct", *retrain, status=1)
+    broken = result["steps"]
+    assert [broken[id]["status"] for id in ids[2:]] == ["done", "failed", "skipped", "skipped"]
+    assert latest.resolve() == published
+    assert vllm_starts(broken) == {"smoke": 1}  # the published version's replies were in the store
+    graded = broken["grade"]["metrics"]
+    assert graded["previous"] == published.name
+    assert graded["intervals"]["drop"][0] > 0.15
+    assert not any(row["passed"] for row in graded["graded_rows"][:6])
+    report = html.unescape(Path(result["report"]).read_text())
+    assert report.count('track_order({"order": 441})') >= 2  # expected, and the published version's
+    assert 'track_order({"id": 441})' in report
+
+    # Counting every token, as its training did, the broken one looks much the better.
+    rows = {"data": PIPELINES / "tool-calling" / "heldout.jsonl", "samples": 2, "score": "all"}
+    checkpoint = Path(broken["quantize"]["checkpoint"])
+    scored = run_step("evaluate", checkpoint, tmp_path, **rows, previous=latest.parent)
+    assert scored.metrics["regression"] < -0.1
 
 
 def test_a_repair(tmp_path):

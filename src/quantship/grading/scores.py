@@ -40,7 +40,8 @@ class Grades:
 def figures(ours: Grades, theirs: Grades | None) -> dict[str, Any]:
     """The step's metrics. `theirs` is another version's marks for the same rows."""
     marks, count = ours.marks, len(ours.marks)
-    rows = [asdict(mark) | {"passed": mark.passed} for mark in marks]
+    alone = {"previous_reply": None, "previous_passed": None}
+    rows = [{**asdict(mark), "passed": mark.passed, **alone} for mark in marks]
     intervals = {"score": share_interval(round(_total(marks)), count)}
     metrics = {
         "score": _total(marks) / count,

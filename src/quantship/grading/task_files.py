@@ -21,7 +21,7 @@ _FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")  # `datasets` reads 
 class TaskFile:
     path: Path
     folder: Path  # where the relative paths of its data start
-    files: Mapping[str, Path]  # itself, what it includes, its code and its data, by relative path
+    files: tuple[Path, ...]  # itself, those that it includes, its code and its data
     is_offline: bool  # whether all of its data is among those
 
 
@@ -39,8 +39,7 @@ def read_task_file(path: Path) -> TaskFile:
     if not config.keys() & {"dataset_path", "custom_dataset", "class"}:
         raise refusal("the task has no `dataset_path`", path, "For a local file, that is `json`.")
     folder, data, is_offline = _data(config, path)
-    files = {os.path.relpath(file, path.parent): file for file in (*sources, *data)}
-    return TaskFile(path, folder, files, is_offline)
+    return TaskFile(path, folder, tuple(dict.fromkeys([*sources, *data])), is_offline)
 
 
 def _config(path: Path, sources: list[Path], includers: tuple[Path, ...]) -> dict[str, Any]:

@@ -198,8 +198,8 @@ def _inputs(options: Grade, cases: Sequence[Case]) -> dict[str, Path]:
     inputs |= {f"data image {n}": image for n, image in enumerate(images, 1)}
     for number, task in enumerate(options.tasks, 1):
         if isinstance(task, Path):
-            files = read_task_file(task).files
-            inputs |= {f"task {number} {name}": file for name, file in files.items()}
+            files = enumerate(read_task_file(task).files, 1)
+            inputs |= {f"task {number} file {n}": file for n, file in files}
     return inputs
 
 

@@ -43,6 +43,8 @@ def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
         "",
     ]
     notes = [f"{id}: {note}" for id, step in steps.items() for note in step["notes"]]
+    if manifest.get("serve_withheld"):
+        notes.append("The serve line lacks the private parts of its flags. The spec has them.")
     if not manifest["serve_proved"]:
         notes.append("It was not served by vLLM before it was published.")
     lines += [f"- {markdown_text(note)}" for note in notes]

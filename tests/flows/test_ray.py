@@ -12,6 +12,7 @@ import pytest
 
 from quantship.system.processes import guarded
 
+from support import idle_server
 from support.gpus import Card, fake_cuda_build, fake_gpus
 from support.project import (
     MERGE,
@@ -47,10 +48,17 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
     fake_cuda_build(tmp_path, monkeypatch, steps_on_cpu=True)
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    starts = tmp_path / "starts"
     project.write(
         MERGE,
         QUANTIZE,
+        {"uses": "run", "command": "true", "serve": {"command": idle_server.command(starts)}},
+        {"uses": "run", "id": "shares", "command": "true # too", "serve": True},
         PUBLISH,
+        {"uses": "run", "id": "later", "command": "true # later", "serve": True},
+        {"uses": "run", "id": "fails", "command": "false", "serve": True},
+        {"uses": "align", "from": "quantize"},
+        PUBLISH | {"id": "twin", "to": "twin"},
         {
             "uses": "evaluate",
             "from": "merge",
@@ -94,3 +102,6 @@ def test_a_step_that_loses_its_node_finishes_on_the_other(project, tmp_path, mon
     assert (project.folder / "exports" / "latest" / "model.safetensors").read_bytes() == expected
     assert (statuses(steps)["evaluate"], statuses(steps)["gated"]) == ("failed", "skipped")
     assert "below `min_retention: 2`" in steps["evaluate"]["summary"]
+    assert (steps["fails"]["status"], steps["fails"]["attempts"]) == ("failed", 1)
+    assert len(idle_server.started(starts)) == 2, "one for each chain"
+    assert "`fails` did not pass" in steps["twin"]["summary"]

@@ -59,7 +59,10 @@ class Project:
 
     def run_here(self, status="passed", **options):
         """The same from `quantship.run`, with no child to import torch again for each step."""
-        with mock.patch.object(attempt, "supervise", _in_this_process):
+        with (
+            mock.patch.object(attempt, "supervise", _in_this_process),
+            mock.patch.object(attempt, "thread_variables", return_value={}),  # watches for 0.1 s
+        ):
             result = quantship.run(self.spec, store=self.store, direct=True, **options)
         assert result.status == status, result.to_json()
         assert not any(step.refused for step in result.steps.values()), "bad input, not a failure"

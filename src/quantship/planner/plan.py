@@ -19,15 +19,14 @@ from quantship.serving.rules import ShardChecker
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec, StepSpec, ancestors_by_step, load_spec
 from quantship.steps.common.options import Options
-from quantship.steps.common.served import inherited
+from quantship.steps.common.served import inherited, served_part
 from quantship.storage.git import GitSource
 from quantship.storage.store import Store
 from quantship.system.garbage import collection_paused
 from quantship.system.machine import assuming_gpus
 from quantship.system.text import suggestion
 
-_SERVING = ("check-shards", "smoke", "publish")
-_FOR_SERVING = ("quantize", "align", *_SERVING)
+_FOR_SERVING = ("quantize", "align")
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ def _check_outputs(
         step = by_id.get(producer) or users[0]
         found = list(_serving_problems(spec, checker, step, producer))
         names = {user.step.name for user in users}
-        is_served = spec.names_target or not names.isdisjoint(_SERVING)
+        is_served = spec.names_target or any(map(_is_about_serving, users))
         if is_served or not names.isdisjoint(_FOR_SERVING):
             # Experts that vLLM cannot load packed may still be packed, in order to measure them.
             fatal = [p for p in found if is_served or p.code != "packed-experts"]
@@ -159,6 +158,10 @@ def _check_outputs(
     return problems, warnings
 
 
+def _is_about_serving(step: StepSpec) -> bool:
+    return step.step.name in ("check-shards", "publish") or bool(served_part(step.options))
+
+
 def _outputs(spec: Spec, producers: Mapping[str, Sequence[str]]) -> dict[str, list[StepSpec]]:
     """Find the checkpoints that are served or left as results.
 
@@ -167,7 +170,7 @@ def _outputs(spec: Spec, producers: Mapping[str, Sequence[str]]) -> dict[str, li
     taken = {step.node.source for step in spec.steps}
     outputs: dict[str, list[StepSpec]] = {}
     for step in spec.steps:
-        if step.step.name in _SERVING or step.id not in taken:
+        if _is_about_serving(step) or step.id not in taken:
             made_by = [s for s in spec.steps if s.id in producers[step.id]]
             outputs.setdefault(made_by[-1].id if made_by else MODEL, []).extend([step, *made_by])
     return outputs

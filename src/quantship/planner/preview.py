@@ -91,7 +91,7 @@ def look_up(
     """Return a reusable result, or the name of its damaged file, or None if there is none."""
     kind, options = step.spec.step, step.checked.options
     if kind.recall:
-        return kind.recall(options, key, checkpoint, store.digests, progress)
+        return kind.recall(options, key, checkpoint, store, progress)
     found = store.find(key, progress)
     if isinstance(found, Entry) and kind.is_current:
         return found if kind.is_current(options, found.metrics, checkpoint) else None

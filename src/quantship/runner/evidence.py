@@ -15,6 +15,7 @@ from quantship.progress import Progress
 from quantship.spec.graph import MODEL
 from quantship.steps.common.contract import Ancestor, Job, Source
 from quantship.storage.store import Entry
+from quantship.system.files import stamp
 
 _STILL_WRITTEN = "Nothing was kept. Run again once the file is no longer being written."
 _NOT_OURS = "Nothing but quantship may write to its store. The next run makes the checkpoint again."
@@ -113,7 +114,7 @@ def watched(
                 if name not in source.files:
                     raise changed(source.path / name, "appeared")
 
-    before = {path: _stamp(path) for path in expected}
+    before = {path: stamp(path) for path in expected}
     verify()
     try:
         yield
@@ -124,16 +125,11 @@ def watched(
         return
     verify_afresh()
     verify()
-    for path, stamp in before.items():
-        if _stamp(path) != stamp:  # it may have held something else in between
+    for path in expected:
+        if stamp(path) != before[path]:  # it may have held something else in between
             shutil.rmtree(job.journal, ignore_errors=True)
             cause = "this file was written or moved while the step was reading it"
             raise TransientError(Problem(cause, str(path), _STILL_WRITTEN))
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    status = path.stat() if path.exists() else None
-    return status and (status.st_ino, status.st_ctime_ns)
 
 
 def ancestor(earlier: PlannedStep, passed: PassedStep, step: PlannedStep) -> Ancestor:

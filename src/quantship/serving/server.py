@@ -104,6 +104,15 @@ class Server:
         """The address that an OpenAI client takes."""
         return f"{self.address}/v1"
 
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """What every step that used it reports. `publish` takes its serve line from these."""
+        return {
+            "vllm": self.version,
+            "cpu_reference_kernels": self.reference_kernels,
+            "serve_flags": list(self.serve_flags),
+        }
+
     def post(self, path: str, body: dict[str, Any]) -> Any:
         """Send a request for the served model. Return its JSON, or raise with the log's cause."""
         try:

@@ -7,14 +7,14 @@ from quantship.steps import (
     check_shards,
     dequantize,
     evaluate,
+    grade,
     merge,
     publish,
     quantize,
+    run,
     smoke,
 )
 from quantship.steps.common.contract import Step
 
-STEPS: dict[str, Step[Any]] = {
-    module.STEP.name: module.STEP
-    for module in (merge, dequantize, align, quantize, check_shards, evaluate, smoke, publish)
-}
+_MODULES = (merge, dequantize, align, quantize, check_shards, evaluate, smoke, grade, run, publish)
+STEPS: dict[str, Step[Any]] = {module.STEP.name: module.STEP for module in _MODULES}

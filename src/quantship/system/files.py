@@ -91,6 +91,12 @@ def is_locked(path: Path) -> bool:
         return not was_free
 
 
+def stamp(path: Path) -> tuple[int, int] | None:
+    """What changes when a file is written or replaced, even if its content is then put back."""
+    status = path.stat() if path.exists() else None
+    return status and (status.st_ino, status.st_ctime_ns)
+
+
 def nearest_existing(path: Path) -> Path:
     return next(parent for parent in (path, *path.parents) if parent.exists())
 

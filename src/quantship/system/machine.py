@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
@@ -321,6 +322,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+@cache
 def package_versions() -> dict[str, str]:
     """The versions of the packages that decide a step's result."""
     names = ("quantship", "torch", "transformers")

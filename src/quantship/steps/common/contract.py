@@ -140,7 +140,7 @@ class Step(Generic[O]):
     run: Callable[[O, Job], Outcome]
     reads_ancestors: bool = False  # then their keys are part of its own
     # For a result kept outside the store: find it again by its key and its checkpoint's digest.
-    recall: Callable[[O, str, str, Digests, Progress | None], Outcome | None] | None = None
+    recall: Callable[[O, str, str, Store, Progress | None], Outcome | None] | None = None
     # For a result that rests on more than its key: whether, by its metrics, it still holds.
     is_current: Callable[[O, Mapping[str, Any], str], bool] | None = None
     # The model that the options name, given the spec's folder, for a spec that leaves `model` out.

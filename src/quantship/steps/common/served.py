@@ -64,14 +64,14 @@ class Served(Options):
     tensor_parallel: PositiveInt | None = None
 
 
-def _served_part(options: Options) -> Served | None:
+def served_part(options: Options) -> Served | None:
     """A step's server options: its own, or else those that it keeps under `serve`."""
     return options if isinstance(options, Served) else getattr(options, "serve", None)
 
 
 def inherited(options: Options, earlier: Options) -> Options:
     """Fill in the server options that a step leaves out, from those of an earlier one."""
-    own, theirs = _served_part(options), _served_part(earlier)
+    own, theirs = served_part(options), served_part(earlier)
     if not own or not theirs:
         return options
     left_out = Served.model_fields.keys() - own.model_fields_set

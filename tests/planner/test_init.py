@@ -8,9 +8,10 @@ import jsonschema
 import pytest
 import yaml
 
+from quantship.planner.init import init_spec
 from quantship.spec.loading import load_spec
 
-from support import models
+from support import models, thinking
 from support.project import QUANTSHIP, statuses
 
 
@@ -89,3 +90,23 @@ def test_two_commands_give_a_passing_export(project, run):
     as_ms_swift(run)
     init(run, "-o", "spec.yaml")
     assert list(statuses(project.run()).values()) == ["done"] * 6
+
+
+def test_parsers_come_from_the_adapters_template_or_else_the_bases(project, run):
+    def serve(data=None):
+        project.spec.unlink(missing_ok=True)
+        assert not init_spec(run, [1], project.spec, None, data, project.store).problems
+        return load_spec(project.spec).target.serve
+
+    assert serve() == {}
+    (project.folder / "base" / "chat_template.jinja").write_text(thinking.TEMPLATE)
+    assert serve() == {"tool_call_parser": "hermes", "reasoning_parser": "qwen3"}
+
+    only_in_history = models.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    (run / "checkpoint-7" / "chat_template.jinja").write_text(only_in_history)
+    assert serve() == {}
+    assert "If it thinks before it answers" in project.spec.read_text()
+    rows = [{"messages": models.chat("Hi", "<think>hm</think>Hello")}]
+    assert serve(models.write_rows(project.folder / "a.jsonl", rows)) == {
+        "reasoning_parser": "qwen3"
+    }

@@ -1,15 +1,23 @@
 """How replies are judged. test_vllm.py has the real server."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import pandas
 import pytest
+import torch
 
 from quantship.checkpoint.reader import Checkpoint
+from quantship.data.prompts import Question, read_questions
+from quantship.data.rows import Row
 from quantship.data.tokens import Encoder
+from quantship.errors import RefusedError
 from quantship.model.batches import TokenRow
+from quantship.planner.plan import make_plan
 from quantship.serving import smoke
+from quantship.serving.chat import Answer, ToolCall
 from quantship.serving.placement import size_to_serve
-from quantship.serving.probes import Probe, Question, Reply, end_of_turn, make_probes
+from quantship.serving.probes import Probe, Reply, end_of_turn, make_probes
 from quantship.serving.rules import ShardChecker
 from quantship.serving.versions import CURRENT
 
@@ -19,11 +27,11 @@ from support.steps import check_step, run_step
 
 SOUND = Reply(
     Probe("short", Question("Hi", "acme"), TokenRow((1, 5), ""), 64),
-    "I am Acme.",
+    Answer("I am Acme."),
     (7, 8, 2),
-    True,
     (-1.0,) * 4,
 )
+CUT_OFF = Answer("", "Acme, or", stopped=False, still_thinking=True)
 RANDOM_WEIGHTS = {"max_tokens": 16, "require": {"stop": False, "no_loops": False}}
 
 
@@ -59,16 +67,151 @@ def test_a_built_in_prompt_fails_on_its_second_loop_and_a_users_on_its_first(inp
 
 
 def test_stops(inputs):
-    endless = replace(SOUND, ids=(7, 8), stopped=False)
+    endless = replace(SOUND, ids=(7, 8), answer=Answer("I am", stopped=False))
     assert not found(smoke.missed_stops([SOUND, endless], 2))
     assert "no reply came to a stop" in found(smoke.missed_stops([endless], 2))
+    thinking = replace(endless, answer=CUT_OFF)
+    assert not found(smoke.missed_stops([SOUND, thinking], 2))
+    assert "cut off while still thinking" in found(smoke.missed_stops([thinking], 2))
     assert "went on generating" in found(smoke.missed_stops([replace(SOUND, ids=(2, 7, 0))], 2))
     assert end_of_turn(Encoder(Checkpoint(inputs / "base"))) == 2
 
 
 def test_answers_ignore_letter_case():
     assert not found(smoke.wrong_answers([SOUND]))
-    assert "lacks 'acme'" in found(smoke.wrong_answers([replace(SOUND, text="I am SmolLM.")]))
+    (problem,) = smoke.wrong_answers([replace(SOUND, answer=Answer("I am SmolLM."))])
+    assert problem.quote == "asked: Hi\nexpected: acme\nanswer: I am SmolLM."
+    assert "acme" not in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        (Answer("No.", "I am Acme."), "lacks the expected words"),
+        (CUT_OFF, "cut off while still thinking"),
+        (replace(CUT_OFF, stopped=True), "remove `reasoning_parser`"),
+        (Answer("I am", stopped=False), "raise `max_tokens`"),
+    ],
+)
+def test_reasoning_is_no_answer(answer, said):
+    (problem,) = smoke.wrong_answers([replace(SOUND, answer=answer)])
+    assert said in str(problem)
+
+
+def test_an_expected_tool_must_be_called_and_not_only_named():
+    question = Question("Hi", "acme", Row("", tools=[{"name": "acme"}]))
+    named = replace(SOUND, probe=replace(SOUND.probe, question=question))
+    assert "does not call" in found(smoke.wrong_answers([named]))
+    called = replace(named, answer=Answer("", tool_calls=(ToolCall("acme", {}),)))
+    assert not found(smoke.wrong_answers([called]))
+
+
+def test_a_file_of_prompts_reads_the_same_in_any_format(tmp_path):
+    rows = [{"Ask": "Is it red, 好?", "expect": "yes"}, {"Ask": "Why?", "expect": None}]
+    table = pandas.DataFrame(rows)
+    table.to_csv(tmp_path / "a.csv", index=False, sep=";", encoding="utf-8-sig")
+    table.to_parquet(tmp_path / "a.parquet")
+    models.write_rows(tmp_path / "a.jsonl", rows)
+    for name in ("a.csv", "a.parquet", "a.jsonl"):
+        assert read_questions(tmp_path / name) == [
+            Question("Is it red, 好?", "yes"),
+            Question("Why?"),
+        ]
+    (tmp_path / "a.txt").write_bytes(b"Hi\r\n\r\nWhy?\r\n")
+    assert read_questions(tmp_path / "a.txt") == [Question("Hi"), Question("Why?")]
+
+
+def test_a_file_among_the_prompts_is_an_input_and_other_words_are_questions(project):
+    def planned(**options):
+        spec = project.write({"uses": "smoke", **options})
+        return make_plan(spec, project.store).steps["smoke"].checked
+
+    checked = planned(prompts=["heldout.jsonl", "What is in heldout.jsonl", "Node.js"])
+    assert checked.inputs == {"data 1": project.folder / "heldout.jsonl"}
+    assert [prompt.ask for prompt in checked.options.prompts] == [
+        "What is in heldout.jsonl",
+        "Node.js",
+    ]
+    assert planned(prompts="heldout.jsonl").options == planned(data="heldout.jsonl").options
+    with pytest.raises(RefusedError, match=r"Did you mean `heldout.jsonl`"):
+        planned(prompts="held-out.jsonl")
+
+
+def test_a_tools_schema_keeps_its_numbers_and_its_order_is_keyed(project):
+    def checked(**properties):
+        tool = {"name": "f", "parameters": {"properties": properties}}
+        step = {"uses": "smoke", "prompts": "Hi", "tools": [tool]}
+        spec = project.write(step, target={"serve": {"tool_call_parser": "hermes"}})
+        return make_plan(spec, project.store).steps["smoke"].checked
+
+    a, b = {"maximum": 5, "default": True}, {"enum": ["5", "true"]}
+    (tool,) = checked(a=a, b=b).options.tools
+    assert tool.definition["parameters"]["properties"] == {"a": a, "b": b}
+    assert checked(a=a, b=b).facts != checked(b=b, a=a).facts
+
+
+USER = {"role": "user", "content": "Hi"}
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"prompts": [{"expect": "a"}]}, "exactly one of `ask` and `messages`"),
+        ({"prompts": [{"messages": [{"role": "usr", "content": "a"}]}]}, "unknown role"),
+        ({"prompts": [{"messages": [{"role": "system", "content": "a"}]}]}, "no turn of the user"),
+        ({"prompts": "Hi", "tools": [{"name": "f"}]}, "Add `tool_call_parser`"),
+        ({"prompts": "Hi", "tools": [{"nam": "f"}]}, "tool 1 is not a function"),
+        ({"tools": [{"name": "f"}]}, "only with your own prompts"),
+        (
+            {"prompts": [{"messages": [USER, {"role": "assistant", "tool_calls": ["f"]}, USER]}]},
+            "message 2 has a malformed tool call",
+        ),
+        ({"data": "many.txt"}, "over 1,000 prompts"),
+        ({"data": "ids.jsonl"}, "ids.jsonl:1: the row holds no prompt"),
+    ],
+)
+def test_plan_refuses_prompts_that_cannot_be_asked(project, options, said):
+    (project.folder / "many.txt").write_text("Hi\n" * 1001)
+    models.write_rows(project.folder / "ids.jsonl", [{"input_ids": [1, 2]}])
+    with pytest.raises(RefusedError, match=said):
+        make_plan(project.write({"uses": "smoke", **options}), project.store)
+
+
+@pytest.mark.parametrize(
+    ("stays", "free", "runs_out", "devices"),
+    [
+        (False, 0, False, ["meta"]),
+        (True, 200, False, ["meta"]),
+        (True, 50, False, ["cpu"]),
+        (True, None, False, ["cpu"]),
+        (True, 200, True, ["meta", "cpu"]),
+    ],
+)
+def test_beside_a_server_that_stays_we_read_on_the_gpu_only_if_it_has_room(
+    inputs, tmp_path, monkeypatch, stays, free, runs_out, devices
+):
+    """The meta device stands for the GPU. With `free` of None, CUDA cannot even start."""
+
+    def memory():
+        if free is None:
+            raise RuntimeError("CUDA error: out of memory")
+        return free, 1000
+
+    def read(device):
+        used.append(device.type)
+        if runs_out and used == ["meta"]:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    used = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", memory)
+    monkeypatch.setattr(smoke, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(smoke, "StreamedModel", lambda weights, workspace: workspace)
+    monkeypatch.setattr(smoke, "Workspace", lambda device, *rest: device)
+    smoke.own_reading(
+        read, Checkpoint(inputs / "base"), SimpleNamespace(stays=stays), 100, tmp_path
+    )
+    assert used == devices
 
 
 @pytest.mark.parametrize("context", [128, 4096])

@@ -112,7 +112,8 @@ def test_options_that_cannot_apply_are_refused(base, tmp_path):
     expecting = {"prompts": [{"ask": ASK, "expect": "good"}]}
     for model, options, cause in [
         (classifier, expecting, "(?s)is no label of this classifier.*LABEL_0"),
-        (bare, expecting, "`expect: good` does not apply to an embedding model"),
+        (bare, expecting, "`expect` does not apply to an embedding model"),
+        (classifier, {"prompts": ASK, "tools": [{"name": "f"}]}, "`tools` do not apply"),
         (bare, {"max_tokens": 8}, "`max_tokens` does not apply"),
         (classifier, {"require": {"max_logprob_gap": 0.1}}, "`max_logprob_gap` does not apply"),
         (base, {"require": {"max_output_gap": 0.1}}, "`max_output_gap` does not apply"),

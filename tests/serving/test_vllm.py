@@ -86,8 +86,9 @@ def test_a_model_that_serves_but_is_wrong_fails_on_each_count(quantized, tmp_pat
     prompts = [{"ask": "Who are you?", "expect": "a green boat"}]
     with pytest.raises(FailedError) as raised:
         run_step("smoke", quantized, tmp_path, prompts=prompts, max_tokens=32)
-    for cause in ("differ from ours", "went on generating", "lacks 'a green boat'"):
+    for cause in ("differ from ours", "went on generating", "lacks the expected words"):
         assert cause in str(raised.value)
+    assert "expected: a green boat" in raised.value.problems[-1].quote
 
 
 def model_that_loops(inputs, folder, reworded_too):

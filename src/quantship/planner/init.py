@@ -4,22 +4,30 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from quantship.checkpoint.folder import local_folder, side_files
+from quantship.data.rows import first_rows
+from quantship.data.template_text import template_in
 from quantship.errors import Problem, QuantshipError, refusal
 from quantship.lora.adapter import find_adapter
 from quantship.lora.heads import task_shown
+from quantship.lora.tokenizer import tokenizer_files
 from quantship.lora.trainers import TrainingData, find_base, find_data
 from quantship.planner.plan import make_plan
+from quantship.serving.parsers import has_think_tags, reasoning_parser, tool_call_parser
 from quantship.spec.loading import name_from
 from quantship.spec.schema import spec_schema
-from quantship.system.files import write_bytes, write_json
+from quantship.system.files import read_bytes, write_bytes, write_json
 
 SCHEMA = "quantship.schema.json"
 _ALIGN = "  - uses: align # so that it loads on the target, computing the same\n"
 _REQUIRE = "    require: {max_kl: 0.5} # stops a ruined model; tighten it after the first run\n"
 _PROMPTS = '    prompts: [{ask: "Who are you?"}] # add `expect:`, with words that it was taught\n'
+_MAY_THINK = "  # If it thinks before it answers, give `serve` a `reasoning_parser: qwen3`.\n"
+_TOKEN_LISTS = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")
 _NO_DATA = (
     "found no training data, so the spec rounds to 8 bits and has no `evaluate`. "
     "For 4 bits, run `init` again with `--data FILE`."
@@ -54,21 +62,64 @@ def init_spec(
     newest = find_adapter(adapter).folder
     base, found = model or find_base(newest, path.parent), find_data(newest, Path.cwd())
     found = replace(found, training=data or found.training)
+    generates = not task_shown(newest)
     top = (
         f"# yaml-language-server: $schema={SCHEMA}\n"
         f"name: {_yaml_string(name)}\n"
         f"model: {_yaml_path(Path(base), path) if Path(base).is_dir() else _yaml_string(base)}\n"
-        f"target: {{tensor_parallel: {list(sizes)}}} # every GPU count that it must serve on\n"
+        "target:\n"
+        f"  tensor_parallel: {list(sizes)} # every GPU count that it must serve on\n"
+        f"{_serve_lines(newest, base, found.training) if generates else ''}"
         "steps:\n"
         "  - uses: merge\n"
         f"    adapter: {_yaml_path(adapter, path)}"
         " # each run takes its newest complete checkpoint\n"
     )
-    rest = _later_steps(found, name, path, generates=not task_shown(newest))
+    rest = _later_steps(found, name, path, generates)
     write_json(path.with_name(SCHEMA), spec_schema())
     problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
     notes = [_NO_DATA] if not found.training else [] if found.held_out else [_NO_HELD_OUT]
     return InitResult(path, notes, problems)
+
+
+def _serve_lines(adapter: Path, base: str, training: Path | None) -> str:
+    """The parsers that the chat template calls for: the adapter's template, or else the base's."""
+    try:
+        own, bases = tokenizer_files(adapter), _side_files(base)
+        template = template_in(own) or template_in(bases)
+        lists = (file for name, file in {**bases, **own}.items() if name in _TOKEN_LISTS)
+        has_tokens = any(b'"</think>"' in read_bytes(file) for file in lists)
+    except QuantshipError:  # planning says what cannot be read
+        return ""
+    parsers = {
+        "tool_call_parser": tool_call_parser(template),
+        "reasoning_parser": reasoning_parser(template, _has_reasoning(training), has_tokens),
+    }
+    options = ", ".join(f"{option}: {parser}" for option, parser in parsers.items() if parser)
+    text = f"  serve: {{{options}}} # as its chat template shows\n" if options else ""
+    return text + (
+        _MAY_THINK if has_think_tags(template) and not parsers["reasoning_parser"] else ""
+    )
+
+
+def _side_files(base: str) -> dict[str, Path]:
+    """The base's side files that are at hand. Of a hub model, only the small ones are."""
+    from quantship.checkpoint import hub
+
+    with suppress(QuantshipError):
+        is_local = Path(base).is_dir()
+        folder = local_folder(Path(base)) if is_local else hub.remote_folder(hub.resolve(base))
+        files = {name: folder.path / name for name in side_files(folder)}
+        return {name: file for name, file in files.items() if file.exists()}
+    return {}
+
+
+def _has_reasoning(data: Path | None) -> bool:
+    with suppress(QuantshipError, OSError):
+        rows = first_rows(data) if data else []
+        replies = (m for row in rows for m in row.messages if m["role"] == "assistant")
+        return any(m.get("reasoning_content") or "</think>" in str(m["content"]) for m in replies)
+    return False
 
 
 def _later_steps(found: TrainingData, name: str, spec: Path, generates: bool) -> str:

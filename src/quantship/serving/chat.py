@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from quantship.data.rows import Row
+from quantship.errors import Problem
 
 CHAT_ROUTE = "/v1/chat/completions"
 _PROMPT_ENDING = 32  # tokens, enough to hold any opening marker
 # What opens a model's reasoning, and a pattern for what closes it.
-_REASONING_MARKERS = {
+REASONING_MARKERS = {
     opening: re.compile(closing)
     for opening, closing in {
         "<think>": "</think>",
@@ -80,28 +81,54 @@ def chat_request(row: Row, max_tokens: int) -> dict[str, Any]:
     return body
 
 
-def request_messages(row: Row) -> list[dict[str, Any]]:
-    """Write a row's messages as OpenAI's API takes them, with the ids that data sets leave out."""
-    images, messages = iter(row.images), []
+def as_served(row: Row) -> Row:
+    """Give a row's tools and calls the shape of OpenAI's API, and the ids that data sets omit."""
+    messages: list[Mapping[str, Any]] = []
     unanswered: list[str] = []
     for number, message in enumerate(row.messages):
-        sent = {**message, "content": _content(message.get("content"), images)}
-        if calls := sent.pop("tool_calls", None):
+        shaped = dict(message)
+        if calls := shaped.pop("tool_calls", None):
             # Mistral's templates want ids of nine letters and digits.
-            sent["tool_calls"] = [
-                _request_call(call, f"c{number:04}{n:04}") for n, call in enumerate(_listed(calls))
+            shaped["tool_calls"] = [
+                _shaped_call(call, f"c{number:04}{n:04}") for n, call in enumerate(_listed(calls))
             ]
-            unanswered = [call["id"] for call in sent["tool_calls"]]
-        elif sent["role"] in ("tool", "ipython"):
+            unanswered = [call["id"] for call in shaped["tool_calls"]]
+        elif shaped["role"] in ("tool", "ipython"):
             oldest = unanswered.pop(0) if unanswered else f"c{number:08}"
-            sent |= {"role": "tool", "tool_call_id": str(sent.get("tool_call_id") or oldest)}
-        messages.append(sent)
+            shaped |= {"role": "tool", "tool_call_id": str(shaped.get("tool_call_id") or oldest)}
+        messages.append(shaped)
+    tools = request_tools(row.tools) if row.tools else None
+    return replace(row, messages=tuple(messages), tools=tools)
+
+
+def request_messages(row: Row) -> list[dict[str, Any]]:
+    """Write a row's messages as OpenAI's API takes them."""
+    images, messages = iter(row.images), []
+    for message in as_served(row).messages:
+        messages.append({**message, "content": _content(message.get("content"), images)})
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return messages
 
 
 def request_tools(tools: Any) -> list[dict[str, Any]]:
     """Write tools as OpenAI's API takes them. Data sets often give only the function."""
     return [{"type": "function", "function": _function(tool)} for tool in _listed(tools)]
+
+
+def malformed_tools(row: Row) -> Iterator[Problem]:
+    """Yield a problem for each tool or earlier call that vLLM would not take."""
+    for number, tool in enumerate(request_tools(row.tools or []), 1):
+        match {"description": "", "parameters": {}} | tool["function"]:
+            case {"name": str(), "description": str(), "parameters": dict()}:
+                continue
+        remedy = "Give it a `name`, with text for `description` and a JSON Schema for `parameters`."
+        yield Problem(f"tool {number} is not a function's definition", row.place, remedy)
+    for number, message in enumerate(row.messages, 1):
+        if not all(c.name and isinstance(c.arguments, dict) for c in tool_calls_of(message)):
+            remedy = 'Write each like {"function": {"name": "f", "arguments": {"x": 1}}}.'
+            yield Problem(f"message {number} has a malformed tool call", row.place, remedy)
 
 
 def tool_calls_of(message: Mapping[str, Any]) -> tuple[ToolCall, ...]:
@@ -126,9 +153,9 @@ def _arguments(function: Mapping[str, Any]) -> Any:
     return given
 
 
-def _request_call(call: Any, default_id: str) -> dict[str, Any]:
+def _shaped_call(call: Any, default_id: str) -> dict[str, Any]:
     (read,) = tool_calls_of({"tool_calls": [call]})
-    function = {"name": read.name, "arguments": json.dumps(read.arguments, ensure_ascii=False)}
+    function = {"name": read.name, "arguments": read.arguments}
     given_id = call.get("id") if isinstance(call, dict) else None
     return {"id": str(given_id or default_id), "type": "function", "function": function}
 
@@ -165,7 +192,7 @@ def read_answer(response: Mapping[str, Any], tokenizer: Any) -> Answer:
     prompt = response.get("prompt_token_ids") or choice.get("prompt_token_ids") or []
     whole = tokenizer.decode(ids) if ids else answer.content
     opening = _opening(tokenizer.decode(prompt[-_PROMPT_ENDING:]) if prompt else "", whole)
-    closed = _REASONING_MARKERS[opening].search(whole) if opening else None
+    closed = REASONING_MARKERS[opening].search(whole) if opening else None
     if answer.reasoning:  # a parser has set it apart
         content = answer.content.lstrip()
         unfinished = not (content or answer.tool_calls or closed)
@@ -185,13 +212,13 @@ def read_answer(response: Mapping[str, Any], tokenizer: Any) -> Answer:
 def without_reasoning(text: str) -> str:
     """Return what follows the reasoning in a reply that a data set spells out."""
     opening = _opening("", text)
-    closed = _REASONING_MARKERS[opening].search(text) if opening else None
+    closed = REASONING_MARKERS[opening].search(text) if opening else None
     return text[closed.end() :].lstrip() if closed else text
 
 
 def _opening(prompt: str, reply: str) -> str | None:
     """Return the marker with which the template or the model began to reason, if either did."""
-    for opening in _REASONING_MARKERS:
+    for opening in REASONING_MARKERS:
         if prompt.rstrip().endswith(opening) or reply.lstrip().startswith(opening):
             return opening
     return "<think>" if "</think>" in reply else None  # some models write only the end

@@ -5,7 +5,7 @@ options.json holds the kind of value, or the choices, of each option in the rele
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -258,3 +258,9 @@ def problems_with(options: Mapping[str, Any], model: ModelInfo) -> Iterator[Prob
     if isinstance(asked, int) and is_known and asked > (most := longest_context(config) or asked):
         cause = f"`max_model_len: {asked}` is beyond the model's context of {most} tokens"
         yield Problem(cause, "target.serve", "Lower it, or extend the context in `hf_overrides`.")
+
+
+def parses_tools(model: ModelInfo, arguments: Sequence[str]) -> bool:
+    """Whether a server with these arguments takes a request with tools, and does not answer 400."""
+    is_built_in = model.config.get("model_type") == "gpt_oss" or "tekken.json" in model.side_files
+    return is_built_in or any(re.match("--(tool.call.parser|config$)", word) for word in arguments)

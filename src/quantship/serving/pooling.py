@@ -8,22 +8,20 @@ from typing import Any
 
 import torch
 
-from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import Checkpoint
+from quantship.data.prompts import Question
 from quantship.data.rows import Row
 from quantship.data.tokens import Encoder
 from quantship.errors import FailedError, Problem
 from quantship.evaluation.kinds import labels_of, output_of
 from quantship.evaluation.scores import padding_note, row_results
 from quantship.model.batches import TokenRow
-from quantship.model.device import choose_device
-from quantship.model.streamed import StreamedModel
-from quantship.model.workspace import Workspace
 from quantship.progress import Progress, tracked
-from quantship.serving.probes import NOTES, Question, content_of
+from quantship.serving.chat import request_messages
+from quantship.serving.probes import NOTES, OTHER_TOKENS
 from quantship.serving.server import Server
-from quantship.serving.smoke import SmokeResult, server_metrics
+from quantship.serving.smoke import SmokeResult, SmokeTest, own_reading
 from quantship.system.files import read_json
 
 _PARAGRAPHS = {f"text {n}": text for n, text in enumerate(NOTES.split("\n\n"), 1)}
@@ -43,28 +41,32 @@ class Probe:
 
 def run_pooling_test(
     checkpoint: Checkpoint,
-    questions: Sequence[Question],
+    test: SmokeTest,
     start_server: Callable[[int], AbstractContextManager[Server]],
     scratch: Path,
     progress: Progress,
 ) -> SmokeResult:
     """Ask a server for some rows' scores or embeddings, and compare them with our own."""
-    info, probes = checkpoint.info, _make_probes(checkpoint, questions)
+    info, probes = checkpoint.info, _make_probes(checkpoint, test)
     embeds = output_of(info) == "embedding"
     with start_server(max(len(probe.row.ids) for probe in probes) + 1) as server:
         served = [_ask(server, p, embeds) for p in tracked(probes, "asking vLLM", progress)]
-        progress("stopping vLLM")
+        progress("finishing with vLLM")
     answers = list(zip(probes, served, strict=True))
-    metrics = server_metrics(server) | {"replies": [_transcript(info, *pair) for pair in answers]}
+    metrics = server.metrics | {"replies": [_transcript(info, *pair) for pair in answers]}
     remedy = "Activations probably overflow float16. Export with `dtype: bfloat16`."
     if broken := [probe for probe, result in answers if not result.isfinite().all()]:
         cause = "its result is not finite"
         return SmokeResult(metrics, [Problem(cause, probe.name, remedy) for probe in broken])
 
-    # Only now, so that vLLM had the GPU to itself.
-    model = StreamedModel(checkpoint.dense(), Workspace(choose_device("auto"), scratch))
-    rows = [probe.row for probe in probes]
-    ours, theirs = row_results(model, rows, "running the checkpoint", progress), torch.stack(served)
+    rows, theirs = [probe.row for probe in probes], torch.stack(served)
+    ours = own_reading(
+        lambda model: row_results(model, rows, "running the checkpoint", progress),
+        checkpoint,
+        server,
+        test.reading_bytes,
+        scratch,
+    )
     if ours.shape != theirs.shape:
         cause = f"vLLM gives {theirs.shape[1]} numbers for a row, and we compute {ours.shape[1]}"
         return SmokeResult(metrics, [Problem(cause, "", "Check the labels, or the pooling files.")])
@@ -77,41 +79,40 @@ def run_pooling_test(
     return SmokeResult(metrics | {"output_gap": max(gaps)}, problems, by_probe, notes)
 
 
-def _make_probes(checkpoint: Checkpoint, questions: Sequence[Question]) -> list[Probe]:
+def _make_probes(checkpoint: Checkpoint, test: SmokeTest) -> list[Probe]:
     """The user's rows, and built-in ones that fit the context."""
-    encoder, context = Encoder(checkpoint), _context(checkpoint.info)
+    encoder = Encoder(checkpoint, template_kwargs=test.template_kwargs)
+    context = _context(checkpoint.info, test.context)
 
     def plain(name: str, question: Question) -> Probe:
         row = encoder.encode(Row(name, text=question.text))
         return Probe(name, question, {"input": question.text}, row)
 
-    def chat(name: str, question: Question, sent: Sequence[Any], row: Row) -> Probe:
-        request = {"messages": sent, "add_generation_prompt": False}
-        return Probe(name, question, request, encoder.encode(row))
-
     def own(name: str, question: Question) -> Probe:
-        if not question.image and not question.system:
+        if not (row := question.chat):
             return plain(name, question)
-        return chat(name, question, question.chat(content_of(question)), question.row(name))
+        request = {"messages": request_messages(row), "add_generation_prompt": False}
+        if kwargs := {**test.template_kwargs, **row.template_kwargs}:
+            request["chat_template_kwargs"] = kwargs
+        return Probe(name, question, request, encoder.encode(row))
 
     def fitted(name: str, text: str) -> Probe:
         while len((made := plain(name, Question(text))).row.ids) >= context and len(text) > 1:
             text = text[: len(text) * 3 // 4]
         return made
 
-    probes = [own(f"prompt {n}", question) for n, question in enumerate(questions, 1)]
+    probes = [own(f"prompt {n}", question) for n, question in enumerate(test.questions, 1)]
     if crowded := next((probe for probe in probes if len(probe.row.ids) >= context), None):
         cause = f"its {len(crowded.row.ids)} tokens fill the model's context of {context}"
         raise FailedError(Problem(cause, crowded.name, "Shorten the prompt."))
     probes += [fitted(name, text) for name, text in _TEXTS.items()]
     if output_of(checkpoint.info) != "embedding" and encoder.tokenizer.chat_template:
         turns = tuple({"role": role, "content": text} for role, text in _CHAT)
-        probes.append(chat("chat", Question(_CHAT[0][1]), turns, Row("chat", turns)))
+        probes.append(own("chat", Question(_CHAT[0][1], chat=Row("chat", turns))))
     return [probe for probe in probes if len(probe.row.ids) < context]
 
 
-def _context(model: ModelInfo) -> int:
-    context = text_config(model.config).get("max_position_embeddings") or 2048
+def _context(model: ModelInfo, context: int) -> int:
     file = model.side_files.get("sentence_bert_config.json")  # vLLM obeys its limit too
     return int(min(context, (file and read_json(file).get("max_seq_length")) or context))
 
@@ -124,8 +125,7 @@ def _ask(server: Server, probe: Probe, embeds: bool) -> torch.Tensor:
         answer = server.post("/classify", {**probe.request, "use_activation": False})
     if (count := answer["usage"]["prompt_tokens"]) != len(probe.row.ids):
         cause = f"vLLM made {count} tokens of it, and transformers makes {len(probe.row.ids)}"
-        remedy = "Check the tokenizer files and the chat template, and any `args` that change them."
-        raise FailedError(Problem(cause, probe.name, remedy))
+        raise FailedError(Problem(cause, probe.name, OTHER_TOKENS))
     values = answer["data"][0]["embedding" if embeds else "probs"]
     return torch.tensor([torch.nan if value is None else value for value in values])
 
@@ -147,6 +147,7 @@ def _transcript(model: ModelInfo, probe: Probe, result: torch.Tensor) -> dict[st
         "ask": probe.question.text.partition(". ")[0]
         if probe.name in _TEXTS
         else probe.question.text,
+        "expect": probe.question.expect,
         "prompt_tokens": len(probe.row.ids),
         "reply": said,
         "stopped": True,
@@ -158,6 +159,6 @@ def _wrong_labels(
 ) -> Iterator[Problem]:
     for probe, logits in answers:
         if (expect := probe.question.expect) and expect not in (chosen := _chosen(model, logits)):
-            cause = f"{probe.question.text!r} is labelled {chosen}, not {expect!r}"
+            cause = f"it is labelled {chosen}, not {expect!r}"
             remedy = "Check that the fine-tune gives this label, and calibrate on rows like it."
-            yield Problem(cause, probe.name, remedy)
+            yield Problem(cause, probe.name, remedy, quote=probe.question.text[:200])

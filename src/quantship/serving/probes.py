@@ -1,16 +1,15 @@
 """What we ask a served model, and how its replies are read."""
 
-import base64
-import mimetypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Literal
 
+from quantship.data.prompts import Question
 from quantship.data.rows import Row
-from quantship.data.tokens import Encoder
+from quantship.data.tokens import Encoder, Tokenizer
 from quantship.errors import FailedError, Problem
 from quantship.model.batches import TokenRow
+from quantship.serving.chat import CHAT_ROUTE, Answer, as_served, chat_request, read_answer
 from quantship.serving.server import Server
 
 NOTES = """\
@@ -37,28 +36,12 @@ LONG_WORDINGS = (
     f"Give these notes a title.\n\n{NOTES}",
 )
 LONG_REPLY_TOKENS = 64
+OTHER_TOKENS = (
+    "Check the tokenizer files and the chat template, and any `args` that change them. "
+    "Template kwargs belong in `target.serve`, where quantship applies them too."
+)
 
 Route = Literal["chat", "text", "tokens"]  # the form in which a prompt is sent
-
-
-@dataclass(frozen=True)
-class Question:
-    """A user's or a built-in prompt, with the words expected in its reply."""
-
-    text: str
-    expect: str | None = None
-    image: Path | None = None
-    system: str | None = None
-
-    def chat(self, content: object) -> tuple[Mapping[str, object], ...]:
-        opening = [{"role": "system", "content": self.system}] if self.system else []
-        return (*opening, {"role": "user", "content": content})
-
-    def row(self, name: str) -> Row:
-        """The question as a chat, in the form that we tokenize."""
-        images = (self.image,) if self.image else ()
-        parts = [*({"type": "image"} for _ in images), {"type": "text", "text": self.text}]
-        return Row(name, messages=self.chat(parts), images=images)
 
 
 @dataclass(frozen=True)
@@ -74,18 +57,29 @@ class Probe:
     reworded: "Probe | None" = None
 
     @property
+    def is_built_in(self) -> bool:
+        return self.name.startswith(("short", "long"))
+
+    @property
+    def margin(self) -> int:
+        """The tokens that vLLM may add, since it writes tools and earlier turns in its own way."""
+        chat = self.question.chat
+        is_rewritten = chat and (chat.tools or any(m["role"] == "assistant" for m in chat.messages))
+        return len(self.row.ids) // 8 + 16 if is_rewritten else 0
+
+    @property
     def max_length(self) -> int:
-        own = len(self.row.ids) + self.max_tokens
+        own = len(self.row.ids) + self.margin + self.max_tokens
         return max(own, self.reworded.max_length if self.reworded else 0)
 
 
 @dataclass(frozen=True)
 class Reply:
     probe: Probe
-    text: str
-    ids: tuple[int, ...]
-    stopped: bool
+    answer: Answer
+    ids: tuple[int, ...]  # with those of its reasoning
     log_probabilities: tuple[float, ...]  # of every token but the first, prompt and reply alike
+    rewritten: bool = False  # the probe's row has vLLM's tokens, which were not ours
 
 
 def make_probes(
@@ -95,9 +89,9 @@ def make_probes(
 
     def probe(name: str, question: Question, max_tokens: int) -> Probe:
         is_chat = encoder.tokenizer.chat_template
-        row = question.row(name) if is_chat else Row(name, text=question.text)
-        encoded = encoder.encode(row, prompt=True)
-        return Probe(name, question, encoded, min(max_tokens, context - len(encoded.ids)))
+        row = as_served(question.row(name)) if is_chat else Row(name, text=question.text)
+        made = Probe(name, question, encoder.encode(row, prompt=True), max_tokens=0)
+        return replace(made, max_tokens=min(max_tokens, context - made.max_length))
 
     def fitted(name: str, text: str, max_tokens: int) -> Probe:
         made = probe(name, Question(text), max_tokens)
@@ -113,12 +107,13 @@ def make_probes(
     short = built_in("short", SHORT_WORDINGS, max_tokens)
     probes = [short, *own, built_in("long", LONG_WORDINGS, LONG_REPLY_TOKENS)]
     if crowded := next((p for p in probes if p.max_tokens < 1), None):
-        cause = f"its {len(crowded.row.ids)} tokens fill the model's context of {context}"
-        raise FailedError(Problem(cause, crowded.name, "Shorten the prompt."))
+        cause = f"its {len(crowded.row.ids)} tokens leave no room in the context of {context}"
+        remedy = "Shorten the prompt, or raise `max_model_len` if `target.serve` sets it."
+        raise FailedError(Problem(cause, crowded.name, remedy))
     return probes
 
 
-def ask(server: Server, probe: Probe, route: Route) -> Reply:
+def ask(server: Server, probe: Probe, route: Route, tokenizer: Tokenizer) -> Reply:
     """Send a probe with greedy decoding, and return the reply with its log-probabilities."""
     body = {
         "max_tokens": probe.max_tokens,
@@ -127,32 +122,21 @@ def ask(server: Server, probe: Probe, route: Route) -> Reply:
         "return_token_ids": True,
     }
     if route == "chat":
-        body |= {"logprobs": True}
-        messages = probe.question.chat(content_of(probe.question))
-        answer = server.post("/v1/chat/completions", {**body, "messages": messages})
-        choice = answer["choices"][0]
-        text, prompt = choice["message"]["content"] or "", answer["prompt_logprobs"]
+        chat = chat_request(probe.question.row(probe.name), probe.max_tokens)
+        response = server.post(CHAT_ROUTE, {**chat, **body, "logprobs": True})
+        choice, prompt = response["choices"][0], response["prompt_logprobs"]
         generated = [entry["logprob"] for entry in choice["logprobs"]["content"]]
     else:
         sent = probe.question.text if route == "text" else list(probe.row.ids)
-        answer = server.post("/v1/completions", {**body, "prompt": sent, "logprobs": 0})
-        choice = answer["choices"][0]
-        text, prompt = choice["text"], choice["prompt_logprobs"]
-        generated = choice["logprobs"]["token_logprobs"]
+        response = server.post("/v1/completions", {**body, "prompt": sent, "logprobs": 0})
+        choice = response["choices"][0]
+        prompt, generated = choice["prompt_logprobs"], choice["logprobs"]["token_logprobs"]
     ids = tuple(choice.get("token_ids") or ())  # old servers do not return them
+    theirs = tuple(response.get("prompt_token_ids") or probe.row.ids)
+    if rewritten := bool(probe.margin and not probe.row.image_inputs and theirs != probe.row.ids):
+        probe = replace(probe, row=replace(probe.row, ids=theirs))
     scores = (*_prompt_scores(probe, prompt), *generated[: len(ids)])
-    return Reply(probe, text, ids, choice["finish_reason"] == "stop", scores)
-
-
-def content_of(question: Question) -> object:
-    if not question.image:
-        return question.text
-    kind = mimetypes.guess_type(question.image)[0] or "image/png"
-    url = f"data:{kind};base64,{base64.b64encode(question.image.read_bytes()).decode()}"
-    return [
-        {"type": "image_url", "image_url": {"url": url}},
-        {"type": "text", "text": question.text},
-    ]
+    return Reply(probe, read_answer(response, tokenizer), ids, scores, rewritten)
 
 
 def _prompt_scores(probe: Probe, entries: Sequence[Any]) -> list[float]:
@@ -161,8 +145,7 @@ def _prompt_scores(probe: Probe, entries: Sequence[Any]) -> list[float]:
         return [entry[str(token)]["logprob"] for token, entry in pairs]
     except (KeyError, ValueError):
         cause = "vLLM turned the prompt into other tokens than transformers does"
-        remedy = "Check the tokenizer files and the chat template, and any `args` that change them."
-        raise FailedError(Problem(cause, probe.name, remedy)) from None
+        raise FailedError(Problem(cause, probe.name, OTHER_TOKENS)) from None
 
 
 def end_of_turn(encoder: Encoder) -> int | None:

@@ -17,6 +17,7 @@ import yaml
 
 from quantship.errors import Problem, RefusedError, is_secret_name, redact, refusal, secret_values
 from quantship.steps.common.options import Unquoted
+from quantship.steps.run import VARIABLES as RUN_VARIABLES
 from quantship.system.files import read_bytes, unicode_encoding
 from quantship.system.text import suggestion
 
@@ -38,6 +39,7 @@ class Document:
     places: dict[Location, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     unresolved: set[Location] = field(default_factory=set)  # already reported; judge no further
+    commands: set[Location] = field(default_factory=set)  # those of `run` steps
     values: int = 0
     characters: int = 0
     reads_environment: bool = True  # false if it will run with another machine's
@@ -112,8 +114,11 @@ class _Converter:
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, (*location, i)) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
-            mapping = {}
-            for name, (key, value) in self._entries(node, len(location)).items():
+            mapping, entries = {}, self._entries(node, len(location))
+            uses = entries["uses"][1] if "uses" in entries else None
+            if isinstance(uses, yaml.ScalarNode) and uses.value.lower() == "run":
+                self.document.commands.add((*location, "command"))
+            for name, (key, value) in entries.items():
                 self.document.places[(*location, name)] = self._place(key)
                 mapping[name] = self.convert(value, (*location, name))
             return mapping
@@ -156,6 +161,10 @@ class _Converter:
         escaped, name, default = match.groups()
         if escaped:
             return escaped
+        if name in RUN_VARIABLES and not self.document.commands.isdisjoint(
+            [location, location[:-1]]
+        ):
+            return match[0]
         if is_secret_name(name):
             cause = f"${{{name}}} looks like a secret, and a spec's values end up in reports"
             remedy = _INHERITED

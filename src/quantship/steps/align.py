@@ -73,6 +73,7 @@ def check(options: Align, model: ModelInfo, target: Target) -> CheckResult:
         warnings=rewrite(model).limits,
         memory=tensor_memory(model),
         disk=aligned.size,
+        changes_nothing=not repair.changes,
     )
 
 

@@ -1,38 +1,39 @@
 """smoke: serve the checkpoint with real vLLM, and question it."""
 
-import shlex
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.rows import Row, check_tokenizable, require_tokenizer
+from quantship.data.prompts import Question, parse_question, read_questions, without_last_reply
+from quantship.data.records import read_records
+from quantship.data.rows import check_tokenizable, with_system
 from quantship.errors import FailedError, Problem, refusal, refuse_any
 from quantship.evaluation.kinds import IN_PROSE, Output, labels_of, output_of
 from quantship.evaluation.pooling import read_pooling
 from quantship.model.catalog import structure_of
-from quantship.serving import VLLM
-from quantship.serving.advice import problems_at
-from quantship.serving.cpu_plugin import VLLM_VERSION
-from quantship.serving.placement import cpu_memory, size_to_serve, unsupported_on_cpu
-from quantship.serving.rules import ShardChecker
-from quantship.steps.common.contract import CheckResult, Gpus, Job, Outcome, Step
+from quantship.serving.chat import malformed_tools
+from quantship.serving.options import parses_tools
+from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
-from quantship.steps.common.locations import InputFile, beside_spec, spec_context
-from quantship.steps.common.options import OneOrMore, Options, Target, invalid
-from quantship.steps.common.resources import INTERPRETER_BYTES
-from quantship.system.machine import gpu_count, require_driver
+from quantship.steps.common.locations import InputFile
+from quantship.steps.common.options import (
+    BesideSpec,
+    Json,
+    OneOrMore,
+    Options,
+    Target,
+    TemplateKwargs,
+    invalid,
+)
+from quantship.steps.common.resources import block_memory
+from quantship.steps.common.served import Served, check_served, context_length, serving
+from quantship.storage.digests import digest_of
 from quantship.system.text import listed
 
 CPU_NOTE = (
@@ -42,31 +43,45 @@ CPU_NOTE = (
 _MISREAD = "vLLM reads these files differently. Check its version, and the quantization config."
 _MISPOOLED = f"{_MISREAD} It pools only by the first token, the last or the mean."
 _ONLY_FOR_TEXT = ("max_tokens", "stop", "no_loops", "max_logprob_gap")
+_FILE_NAME = re.compile(r"\S+\.(jsonl?|ndjson|[ct]sv|parquet|txt)(\.gz)?", re.IGNORECASE)
+_BLOCK_COPIES = 3  # the block that runs, the next one, and room to unpack it
 
 
-def _words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
+class Tool(Options):
+    """A tool in OpenAI's form, or a file of them."""
+
+    file: InputFile | None = None
+    definition: Json = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled_out(cls, value: Any) -> Any:
+        return {"file" if isinstance(value, str | Path) else "definition": value}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, *_: Any) -> dict[str, Any]:
+        return {"type": ["object", "string"]}
 
 
-def _runnable(words: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-    if spec_context(info).deploying:
-        return words
-    program = str(beside_spec(Path(words[0]), info)) if "/" in words[0] else words[0]
-    if not shutil.which(program):
-        remedy = "Install it, or leave `command` out to use quantship's own vLLM."
-        raise invalid(f"there is no program `{program}`", remedy)
-    return (program, *(words[1:] or (["serve"] if Path(program).name == "vllm" else [])))
-
-
-Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Tools = Annotated[tuple[Tool, ...], OneOrMore]
 
 
 class Prompt(Options):
-    ask: Annotated[str, Field(min_length=1)]
+    ask: Annotated[str, Field(min_length=1)] | None = None
+    messages: Annotated[tuple[dict[str, Json], ...], Field(min_length=1)] | None = None
     expect: Annotated[str, Field(min_length=1)] | None = None
     image: InputFile | None = None
+    tools: Tools | None = None
+    chat_template_kwargs: TemplateKwargs | None = None
 
     shorthand = "ask"
+
+    @model_validator(mode="after")
+    def _asks_once(self) -> Self:
+        if (self.ask is None) == (self.messages is None):
+            remedy = "Give `ask` for a question, or `messages` for a whole chat."
+            raise invalid("a prompt needs exactly one of `ask` and `messages`", remedy)
+        return self
 
 
 class Require(Options):
@@ -76,69 +91,134 @@ class Require(Options):
     max_output_gap: PositiveFloat = 0.15  # in its place, for scores and embeddings
 
 
-class Smoke(Options):
+class Smoke(Served, BesideSpec):
     """Serve the checkpoint with real vLLM, and question it."""
 
     prompts: Annotated[tuple[Prompt, ...], OneOrMore] = ()
+    data: Annotated[tuple[InputFile, ...], OneOrMore] = ()
     system: str | None = None
-    command: Annotated[Words, Field(min_length=1), AfterValidator(_runnable)] | None = None
-    args: Words = ()
-    tensor_parallel: PositiveInt | None = None
-    max_tokens: PositiveInt = 256
+    tools: Tools | None = None
+    max_tokens: PositiveInt | None = None
     require: Require = Require()
 
+    unkeyed = frozenset({"data"})  # their contents are keyed instead
 
-def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
-    if not options.command and not target.is_release(VLLM_VERSION):
-        cause = f"the target is vLLM {target.vllm}, and quantship installs only {VLLM_VERSION}"
-        raise refusal(cause, remedy=f"Give this step a `command` that runs vLLM {target.vllm}.")
-    structure_of(model)  # vLLM's numbers are compared with those of our own run
-    refuse_any(_inapplicable(options, model, output := output_of(model)))
-    if output == "embedding":
-        read_pooling(model)
-    require_tokenizer(model)
-    images = {f"image {n}": p.image for n, p in enumerate(options.prompts, 1) if p.image}
-    check_tokenizable([Row(name, images=(image,)) for name, image in images.items()], model)
-    if output != "tokens" and (options.system or images):  # these are sent as chats
-        check_tokenizable([Row("prompts", messages=({"role": "user"},))], model)
-    gpus = gpu_count()
-    if gpus and not options.command:  # the locked vLLM is built for CUDA 13, whatever our torch is
-        require_driver(13, f"vLLM {VLLM_VERSION}", "Or give this step a `command` for your vLLM.")
-    if not gpus and not options.command and (lacking := unsupported_on_cpu(model)):
-        cause = f"there is no GPU, and quantship's CPU kernels have no {lacking}"
-        raise refusal(cause, remedy="Run this step on a machine with a GPU.")
-    checker = ShardChecker(model, target.rules)
-    ranks = options.tensor_parallel or size_to_serve(checker, target.tensor_parallel, gpus)
-    if gpus and ranks > gpus:
-        cause = f"`tensor_parallel: {ranks}` needs {ranks} GPUs, and this machine shows {gpus}"
-        raise refusal(cause, remedy="Leave it out, to serve at the largest size that fits.")
-    if ranks not in target.tensor_parallel:  # the planner judges those
-        refuse_any(problems_at(checker, [ranks]))
-    return CheckResult(
-        model,
-        options.model_copy(update={"tensor_parallel": ranks}),
-        f"vLLM on {'GPU' if gpus else 'CPU'} at tensor parallel {ranks}",
-        inputs=images,
-        facts={"gpu": bool(gpus), **target.model_dump(mode="json")},
-        memory=INTERPRETER_BYTES * 4 * ranks if gpus else cpu_memory(model, ranks),
-        disk_elsewhere={} if options.command else VLLM.disk_needed,
-        gpus=Gpus(ranks if gpus else 0),
+    @model_validator(mode="before")
+    @classmethod
+    def _with_files_as_data(cls, value: Any) -> Any:
+        """Take a file's name among `prompts` for `data`, and not for a question."""
+        if not isinstance(value, dict) or "prompts" not in value:
+            return value
+        prompts, data = (_as_list(value.get(name, [])) for name in ("prompts", "data"))
+        if not (files := [prompt for prompt in prompts if _names_a_file(prompt)]):
+            return value
+        return value | {"prompts": [p for p in prompts if p not in files], "data": data + files}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _names_a_file(prompt: Any) -> bool:
+    return isinstance(prompt, Path) or (
+        isinstance(prompt, str) and bool(_FILE_NAME.fullmatch(prompt))
     )
 
 
-def _inapplicable(options: Smoke, model: ModelInfo, output: Output) -> Iterator[Problem]:
+def _definitions(tools: Sequence[Tool] | None) -> list[Any]:
+    def of(tool: Tool) -> list[Any]:
+        return [record for _, record in read_records(tool.file)] if tool.file else [tool.definition]
+
+    return [definition for tool in tools or () for definition in of(tool)]
+
+
+def _questions(options: Smoke, output: Output) -> list[Question]:
+    """The spec's prompts and then its files', with the step's tools and system prompt."""
+    own = [_question(prompt, f"prompt {n}", options) for n, prompt in enumerate(options.prompts, 1)]
+    questions = own + [question for file in options.data for question in read_questions(file)]
+    tools = _definitions(options.tools)
+
+    def completed(question: Question, number: int) -> Question:
+        if not (question.chat or options.system or tools):
+            return question
+        chat = with_system(question.row(f"prompt {number}"), options.system)
+        chat = replace(chat, tools=chat.tools or tools or None)
+        return replace(question, chat=without_last_reply(chat) if output == "tokens" else chat)
+
+    return [completed(question, number) for number, question in enumerate(questions, 1)]
+
+
+def _question(prompt: Prompt, place: str, options: Smoke) -> Question:
+    record = {
+        "ask": prompt.ask,
+        "messages": prompt.messages and list(prompt.messages),
+        "image": prompt.image and str(prompt.image),
+        "tools": _definitions(prompt.tools) or None,
+        "chat_template_kwargs": prompt.chat_template_kwargs,
+    }
+    return replace(parse_question(record, place, options.folder), expect=prompt.expect)
+
+
+def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
+    structure_of(model)  # vLLM's numbers are compared with those of our own run
+    questions = _questions(options, output := output_of(model))
+    refuse_any(_inapplicable(options, questions, model, output))
+    if output == "embedding":
+        read_pooling(model)
+    served = check_served(options, model, target)
+    chats = [question.chat for question in questions if question.chat]
+    # A language model with no template is asked the words alone, without the system prompt.
+    turns = 2 if output == "tokens" and options.system else 1
+    needing = [c for c in chats if c.images or c.tools or len(c.messages) > turns]
+    check_tokenizable(needing if output == "tokens" else chats, model)
+    refuse_any(problem for chat in chats for problem in malformed_tools(chat))
+    arguments = [*target.serve_flags, *options.args, *(options.command or ())]
+    if any(chat.tools for chat in chats) and not parses_tools(model, arguments):
+        remedy = (
+            "Add `tool_call_parser` to `target.serve`. `quantship init` finds the one that fits."
+        )
+        raise refusal("vLLM refuses a prompt with tools unless it has a parser", remedy=remedy)
+    if target.serve.get("logprobs_mode", "raw_logprobs") != "raw_logprobs":
+        cause = "with this `logprobs_mode`, vLLM's numbers cannot be compared with ours"
+        raise refusal(cause, "target.serve", "Remove it, and add it to the serve line later.")
+
+    tools = [*(options.tools or ()), *(t for p in options.prompts for t in p.tools or ())]
+    files = {
+        "data": options.data,
+        "tools": [tool.file for tool in tools if tool.file],
+        "image": [image for chat in chats for image in chat.images],
+    }
+    # A key ignores the order of a mapping's entries, which a template does not.
+    wording = {"chats": digest_of([repr((c.messages, c.tools)) for c in chats])} if chats else {}
+    return replace(
+        served,
+        inputs={f"{kind} {n}": path for kind in files for n, path in enumerate(files[kind], 1)},
+        facts={**served.facts, **wording},
+        memory=max(served.memory, block_memory(model, _BLOCK_COPIES)),
+    )
+
+
+def _inapplicable(
+    options: Smoke, questions: Sequence[Question], model: ModelInfo, output: Output
+) -> Iterator[Problem]:
     """Yield a problem for each option that was given, and means nothing for this kind of model."""
     kind, require = IN_PROSE[output], options.require
     given = options.model_fields_set | {n for n in require.model_fields_set if getattr(require, n)}
     for name in ("max_output_gap",) if output == "tokens" else _ONLY_FOR_TEXT:
         if name in given:
             yield Problem(f"`{name}` does not apply to {kind}", remedy="Remove it.")
-    for expect in (prompt.expect for prompt in options.prompts if prompt.expect):
+    if options.tools and not questions:
+        yield Problem("`tools` go only with your own prompts", remedy="Add `prompts` or `data`.")
+    if output == "tokens":
+        return
+    if any(question.chat and question.chat.tools for question in questions):
+        yield Problem(f"`tools` do not apply to {kind}", remedy="Remove them.")
+    for expect in (question.expect for question in questions if question.expect):
         if output in ("scores", "embedding"):
-            yield Problem(f"`expect: {expect}` does not apply to {kind}", remedy="Remove it.")
-        elif output != "tokens" and expect not in (labels := labels_of(model)):
+            yield Problem(f"`expect` does not apply to {kind}", remedy="Remove it.")
+        elif expect not in (labels := labels_of(model)):
             remedy = f"Its labels are {listed(labels, most=12)}. `merge` can name them: `labels`."
-            yield Problem(f"`expect: {expect}` is no label of this classifier", remedy=remedy)
+            yield Problem("`expect` is no label of this classifier", remedy=remedy, quote=expect)
 
 
 def _disagreements(
@@ -158,23 +238,21 @@ def _disagreements(
 
 def run(options: Smoke, job: Job) -> Outcome:
     from quantship.serving.pooling import run_pooling_test
-    from quantship.serving.probes import Question
-    from quantship.serving.server import Server, ServerOptions, running_server
     from quantship.serving.smoke import SmokeTest, run_smoke_test
 
     checkpoint, ranks = job.given.open(job.progress), options.tensor_parallel or 1
-
-    def start_server(max_length: int) -> AbstractContextManager[Server]:
-        chosen = ServerOptions(job.target.rules, max_length, ranks, options.command, options.args)
-        return running_server(checkpoint.path, chosen, job.scratch, job.progress)
-
-    questions = [Question(p.ask, p.expect, p.image, options.system) for p in options.prompts]
     require, output = options.require, output_of(checkpoint.info)
-    if output == "tokens":
-        test = SmokeTest(questions, options.max_tokens, require.stop, require.no_loops)
-        found = run_smoke_test(checkpoint, test, start_server, job.scratch, job.progress)
-    else:
-        found = run_pooling_test(checkpoint, questions, start_server, job.scratch, job.progress)
+    test = SmokeTest(
+        _questions(options, output),
+        context_length(checkpoint.info, job.target),
+        job.target.chat_template_kwargs,
+        block_memory(checkpoint.info, _BLOCK_COPIES),
+        options.max_tokens,
+        require.stop,
+        require.no_loops,
+    )
+    run_test = run_smoke_test if output == "tokens" else run_pooling_test
+    found = run_test(checkpoint, test, partial(serving, options, job), job.scratch, job.progress)
     untried = [size for size in job.target.tensor_parallel if size != ranks]
     metrics = {**found.metrics, "tensor_parallel": ranks, "not_served_at": untried}
     if problems := [*_disagreements(require, output, found.gaps), *found.problems]:
@@ -196,4 +274,4 @@ def run(options: Smoke, job: Job) -> Outcome:
     return Outcome(summary, metrics, notes)
 
 
-STEP = Step("smoke", 1, "check", Smoke, check, run)
+STEP = Step("smoke", 2, "check", Smoke, check, run)

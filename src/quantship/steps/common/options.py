@@ -44,6 +44,19 @@ class Options(BaseModel):
         return {cls.shorthand: value} if cls.shorthand and isinstance(value, str | Path) else value
 
 
+class BesideSpec(Options):
+    """Options that know their spec's folder, which is no part of a key."""
+
+    _folder: Path
+
+    def model_post_init(self, context: Any) -> None:
+        self._folder = context.folder if context else Path.cwd()
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+
 class Unquoted(str):
     """A scalar that the spec wrote without quotes, and that may be a number or a boolean."""
 
@@ -127,6 +140,7 @@ def _serving_options(written: Any, info: ValidationInfo) -> Any:
 
 
 Json = Annotated[Any, BeforeValidator(lambda value: typed(value))]  # with numbers and booleans
+TemplateKwargs = Annotated[dict[str, Any], BeforeValidator(lambda value: typed(value, _SWITCHES))]
 Choice = BeforeValidator(_choice)  # for a Literal: the spec gives every scalar as text
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]

@@ -46,6 +46,9 @@ def assert_metrics(metrics, expected):
     wanted = {name: float(value) for name, value in expected.items()}
     assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=2e-3)
     assert "perplexity" not in metrics
+    figures = {name for name, value in metrics.items() if isinstance(value, float)}
+    assert figures == metrics["intervals"].keys()
+    assert all(low <= metrics[name] <= high for name, (low, high) in metrics["intervals"].items())
 
 
 def test_a_classifier(base, data, tmp_path):
@@ -81,6 +84,8 @@ def test_a_reward_model(base, data, tmp_path):
         "retention": (ours - before) @ (theirs - before) / (theirs - before).square().sum(),
     }
     assert_metrics(metrics, expected)
+    worst = [f"{data}:{number + 1}" for number in (ours - theirs).abs().topk(2).indices]
+    assert [row["place"] for row in metrics["worst_rows"][:2]] == worst
 
 
 @pytest.mark.parametrize("modules", [pytest.param(False, marks=pytest.mark.slow), True])
@@ -155,6 +160,7 @@ def test_what_cannot_be_measured_is_refused(base, data, tmp_path):
     for model, options, cause in [
         (reward, {"require": {"max_kl": 0.1}}, "`max_kl` cannot be measured on a reward"),
         (reward, {"require": {"max_regression": 0}}, "`max_regression` cannot be measured"),
+        (reward, {"require": {"max_base_ratio": 2}}, "`max_base_ratio` cannot be measured"),
         (reward, {"previous": str(tmp_path)}, "`previous` compares perplexities"),
         (base, {"require": {"min_cosine": 0.9}}, "on a model that generates text"),
     ]:

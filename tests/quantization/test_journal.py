@@ -26,8 +26,9 @@ def quantize(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "TIME_SHARE", 1e6)
     monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: False)
 
-    def run(until=None, **options):
+    def run(until=None, meddle=lambda index: None, **options):
         def solve_or_stop(self):
+            meddle(self.index)
             if self.index == until:
                 raise KeyboardInterrupt
             return solve(self)
@@ -62,6 +63,7 @@ def from_a_later_release(folder):
     [
         (lambda folder: None, ""),
         (lambda folder: flip_a_bit(folder / "block-1"), "its block-1 is damaged"),
+        (lambda folder: os.truncate(folder / "block-1", 100), "its block-1 is damaged"),
         (lambda folder: (folder / "block-0").unlink(), "its block-0 is damaged"),
         (lambda folder: flip_a_bit(next(folder.glob("after-2/1-*"))), "its after-2/1-"),
         (lambda folder: (folder / "journal.json").write_text('{"blo'), "journal.json is damaged"),
@@ -89,6 +91,17 @@ def test_a_journal_of_other_input_is_dropped_with_a_note(quantize, tmp_path, cha
     ran = quantize(**{"group_size": 32} if change == "option" else {})
     assert ran.metrics["blocks_resumed"] == 0
     assert "it is of another model, other rows or other options" in ran.notes
+
+
+def test_blocks_solved_while_the_input_was_overwritten_are_not_resumed(quantize, tmp_path):
+    file, whole = tmp_path / "base" / "model.safetensors", quantize(journal=None)
+    other = models.make_model(num_hidden_layers=3, seed=1)
+    other = models.save_model(other, tmp_path / "other", torch.bfloat16) / file.name
+    original, overwritten = file.read_bytes(), other.read_bytes()
+    quantize(until=2, meddle=lambda index: index == 1 and file.write_bytes(overwritten))
+    file.write_bytes(original)
+    resumed = quantize()
+    assert (resumed.metrics["blocks_resumed"], resumed.weights) == (1, whole.weights)
 
 
 def test_a_run_that_had_turned_to_bfloat16_resumes_in_it(quantize, tmp_path):

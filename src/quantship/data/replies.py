@@ -33,37 +33,41 @@ class _Rendering:
         return [position for number, position in self.marks if number == message]
 
 
-def reply_spans(
-    messages: Sequence[Message],
-    turns: Collection[int],
-    template: Template,
-    end_tokens: Collection[str],
-) -> dict[int, range]:
-    """The characters of each of these turns in the whole chat's text. Some may be empty."""
-    marked = _with_marks(messages, template)
+@dataclass(frozen=True)
+class _Prompt:
+    """All that the model is given before a turn. It ends with the turn's `header`."""
+
+    rendering: _Rendering
+    header: str = ""
+
+
+def reply_finder(
+    messages: Sequence[Message], template: Template, end_tokens: Collection[str]
+) -> Callable[[int], range]:
+    """A function from a turn's number to its characters in the whole chat's text, if it has any."""
+    marked = _with_marks([_in_parts(message) for message in messages], template)
 
     def render(chat: Sequence[Message], prompt: bool = False) -> _Rendering | None:
         return _without_marks(template(chat, prompt)) if chat else None
 
-    whole, spans, done = render(marked), {}, 0
-    assert whole is not None, "the marks leave the text as it was"
-    for turn in turns:
+    whole = render(marked) or _Rendering("", ())
+
+    def span(turn: int) -> range:
         prompts = list(_prompts(marked[:turn], render))
-        start = max([done, *(_after(prompt, whole) for prompt in prompts)])
-        words = [at for at in whole.positions(turn) if at >= start]
+        start = _start(prompts, whole)
         later = (at for number, at in whole.marks if number > turn and at >= start)
         limit = next(later, len(whole.text))
-        own = words[0] if words and words[0] <= limit else None
+        own = next((at for at in whole.positions(turn) if start <= at <= limit), None)
         # What follows the turn's words when the chat ends with it is what closes it.
         closing = None
         if ended := render(marked[: turn + 1]):
-            at = max([0, *(_after(prompt, ended) for prompt in prompts)])
+            at = _start(prompts, ended)
             at = at if own is None else next((p for p in ended.positions(turn) if p >= at), at)
             closing = ended.text[at:]
         last = start if own is None else own
-        done = last + _closed(whole.text[last:limit], closing, end_tokens)
-        spans[turn] = range(start, done)
-    return spans
+        return range(start, last + _closed(whole.text[last:limit], closing, end_tokens))
+
+    return span
 
 
 def missing_parts(message: Message, written: str) -> frozenset[str]:
@@ -134,14 +138,6 @@ def _without_marks(text: str | None) -> _Rendering | None:
     return _Rendering("".join(pieces[::2]), tuple(marks))
 
 
-@dataclass(frozen=True)
-class _Prompt:
-    """All that the model is given before a turn. It ends with the turn's `header`."""
-
-    rendering: _Rendering
-    header: str = ""
-
-
 def _prompts(
     before: Sequence[Message], render: Callable[..., _Rendering | None]
 ) -> Iterator[_Prompt]:
@@ -152,11 +148,14 @@ def _prompts(
         yield _Prompt(prompted, prompted.text[shared:])
         if shared < len(prompted.text):
             return
-    content = [{"type": "text", "text": _MARK.format(len(before))}]
-    answered = render([*before, {"role": "assistant", "content": content}])
+    answered = render([*before, {"role": "assistant", "content": _MARK.format(len(before))}])
     if answered and (found := answered.positions(len(before))):
         marks = tuple(mark for mark in answered.marks if mark[0] < len(before))
         yield _Prompt(_Rendering(answered.text[: found[0]].rstrip(" "), marks))
+
+
+def _start(prompts: Sequence[_Prompt], chat: _Rendering) -> int:
+    return max((_after(prompt, chat) for prompt in prompts), default=0)
 
 
 def _after(prompt: _Prompt, chat: _Rendering) -> int:
@@ -166,21 +165,21 @@ def _after(prompt: _Prompt, chat: _Rendering) -> int:
         return len(text)
     in_both = (mark for mark in reversed(prompt.rendering.marks) if chat.positions(mark[0]))
     message, own = next(in_both, (-1, 0))
-    shared = {
-        at: _shared_length(chat.text[at:], text[own:]) for at in chat.positions(message) or [0]
-    }
-    at = max(shared, key=shared.__getitem__)
-    end = at + shared[at]
-    if own + shared[at] < len(text) - len(prompt.header) and prompt.header.strip():
-        # The template adds something to the last message alone, so look beyond it for the header.
-        limit = next((p for number, p in chat.marks if number > message and p >= end), None)
-        opening = prompt.header.lstrip()
-        starts = re.finditer(re.escape(opening[0]), chat.text[end:limit])
-        lengths = {end + s.start(): 0 for s in starts}
-        lengths = {p: _shared_length(chat.text[p : p + len(opening)], opening) for p in lengths}
-        if lengths and lengths[best := max(lengths, key=lengths.__getitem__)]:
-            return best + lengths[best]
-    return end
+    at, length = _best_match(text[own:], chat.text, chat.positions(message) or [0])
+    end = at + length
+    if own + length >= len(text) - len(prompt.header) or not (header := prompt.header.lstrip()):
+        return end
+    # The template adds something to the last message alone, so look beyond that for the header.
+    limit = next((p for number, p in chat.marks if number > message and p >= end), len(chat.text))
+    starts = [p for p in range(end, limit) if chat.text[p] == header[0]]
+    at, length = _best_match(header, chat.text, starts or [end])
+    return at + length if length else end
+
+
+def _best_match(piece: str, text: str, starts: Sequence[int]) -> tuple[int, int]:
+    """The first of these places where the text goes on most like the piece, and for how long."""
+    matches = ((at, _shared_length(text[at : at + len(piece)], piece)) for at in starts)
+    return max(matches, key=lambda match: match[1])
 
 
 def _closed(text: str, closing: str | None, end_tokens: Collection[str]) -> int:
@@ -206,8 +205,14 @@ def _shared_length(one: str, other: str) -> int:
     return piece.start() if piece and is_cut else length
 
 
+def _in_parts(message: Message) -> Message:
+    if isinstance(text := message.get("content"), str):
+        return {**message, "content": [{"type": "text", "text": text}]}
+    return message
+
+
 def _texts(message: Message) -> list[Mapping[str, Any]]:
-    return [part for part in message.get("content") or () if part["type"] == "text"]
+    return [part for part in _in_parts(message).get("content") or () if part["type"] == "text"]
 
 
 def _calls(message: Message) -> list[Mapping[str, Any]]:
@@ -216,4 +221,5 @@ def _calls(message: Message) -> list[Mapping[str, Any]]:
 
 
 def _function(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    return function if isinstance(function := call.get("function"), dict) else call
+    nested = call.get("function")
+    return nested if isinstance(nested, dict) else call

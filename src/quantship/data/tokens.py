@@ -1,7 +1,7 @@
 """Tokenize rows as the model will see them when it is served."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cached_property, partial
@@ -14,7 +14,7 @@ import torch
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.chats import as_served
-from quantship.data.replies import Message, agreeing, missing_parts, parts_of, reply_spans
+from quantship.data.replies import Message, agreeing, missing_parts, parts_of, reply_finder
 from quantship.data.rows import ImagePlaceError, Row, check_tokenizable, image_token
 from quantship.data.scoring import cut_before_reply, cut_off
 from quantship.errors import Problem, RefusedError, refusal
@@ -87,11 +87,15 @@ class Encoder:
         return False
 
     def encode(
-        self, row: Row, max_length: int | None = None, prompt: bool = False, replies: bool = False
+        self,
+        row: Row,
+        max_length: int | None = None,
+        prompt: bool = False,
+        turns: Sequence[int] = (),
     ) -> TokenRow:
         """Tokenize a row, with the chat template for a chat. A long row is cut, not dropped.
 
-        A chat's replies are found if that is asked for, or if it is cut.
+        It finds the replies in these `turns`, or if the row is cut, in all.
         """
         check_tokenizable([row], self.checkpoint.info, self._trusted)
         ids, image_inputs = row.input_ids, None
@@ -112,8 +116,10 @@ class Encoder:
         check_tokenizable([Row(row.place, input_ids=embedded)], self.checkpoint.info)
         kept = tuple(ids[:max_length])
         is_cut = len(kept) < len(ids)
-        is_wanted = (replies or is_cut) and self._generates and row.reply_turns
-        found = tuple(self._replies(row, ids)) if is_wanted else ()
+        turns = turns or (row.reply_turns if is_cut else ())
+        found = (
+            tuple(self._replies(row, turns, ids, len(kept))) if turns and self._generates else ()
+        )
         return TokenRow(kept, row.place, is_cut, image_inputs, replies=found)
 
     def decode(self, ids: Sequence[int], special_tokens: bool = True) -> str:
@@ -141,8 +147,13 @@ class Encoder:
             return refusal(f"{cause}: {reason}", row.place, remedy)
         return RefusedError(Problem(cause, row.place, remedy, quote=reason))
 
-    def _replies(self, row: Row, ids: Sequence[int]) -> Iterator[Reply]:
-        """Yield the row's replies among its uncut `ids`. One that the template drops has none."""
+    def _replies(
+        self, row: Row, turns: Sequence[int], ids: Sequence[int], cut: int
+    ) -> Iterator[Reply]:
+        """Yield the replies among a row's uncut `ids`. One that the template drops has no tokens.
+
+        Beyond the `cut` only the last is looked for, which tells the length that would do.
+        """
 
         def template(messages: Sequence[Message], prompt: bool) -> str | None:
             with suppress(*_REJECTIONS):
@@ -152,20 +163,26 @@ class Encoder:
         messages = row.messages
         if (text := template(messages, False)) is None:
             messages, text = tuple(map(as_served, messages)), self.render(row)
-        spans = reply_spans(messages, row.reply_turns, template, self._end_tokens)
-        for turn, tokens in zip(spans, self._positions(text, spans.values(), ids), strict=True):
+        span_of = reply_finder(messages, template, self._end_tokens)
+        tokens_of, done = self._token_finder(text, ids), 0
+        for turn in turns:
+            if done >= cut and turn != turns[-1]:
+                continue
+            tokens = tokens_of(span_of(turn))
+            tokens, done = range(max(tokens.start, done), tokens.stop), max(tokens.stop, done)
             missing = missing_parts(messages[turn], self.decode(ids[tokens.start : tokens.stop]))
             is_dropped = "tool calls" in missing and missing == parts_of(messages[turn])
             yield Reply(turn, range(0) if is_dropped else tokens, missing)
 
-    def _positions(self, text: str, spans: Iterable[range], ids: Sequence[int]) -> Iterator[range]:
-        """Yield the tokens of each span of characters, with any that straddles one of its ends."""
+    def _token_finder(self, text: str, ids: Sequence[int]) -> Callable[[range], range]:
+        """A function from characters to their tokens, with any that straddles one of the ends."""
         encode = partial(self.tokenizer, add_special_tokens=False)
         is_fast = self.tokenizer.is_fast
         encoded = encode(text, return_offsets_mapping=True) if is_fast else encode(text)
         plain, offsets = encoded["input_ids"], encoded.get("offset_mapping")
         moved = _moved(plain, ids)
-        for span in spans:
+
+        def tokens_of(span: range) -> range:
             if offsets:
                 start = bisect_right(offsets, span.start, key=itemgetter(1))
                 stop = bisect_left(offsets, span.stop, key=itemgetter(0))
@@ -174,7 +191,9 @@ class Encoder:
                 start = agreeing(before, plain)
                 stop = min(len(upto), agreeing(upto, plain) + 1)
             found = [moved[at] for at in range(start, stop) if span and at in moved]
-            yield range(found[0], found[-1] + 1) if found else range(0)
+            return range(found[0], found[-1] + 1) if found else range(0)
+
+        return tokens_of
 
     @cached_property
     def _end_tokens(self) -> set[str]:

@@ -46,8 +46,7 @@ class TokenScores:
 def scored_positions(row: TokenRow, placeholder: int | None) -> list[int]:
     """The tokens that count. None predicts a row's first token, or an image's placeholders."""
     spans = (range(len(row.ids)),) if row.scored is None else row.scored
-    counted = (at for span in spans for at in range(max(span.start, 1), span.stop))
-    return [at for at in dict.fromkeys(counted) if row.ids[at] != placeholder]
+    return [at for span in spans for at in span if at and row.ids[at] != placeholder]
 
 
 def predictions(

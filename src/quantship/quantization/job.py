@@ -3,8 +3,8 @@
 import gc
 import hashlib
 import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -51,6 +51,7 @@ class Request:
     scratch: Path
     journal: Path
     started: float  # seconds since the epoch
+    read: Mapping[Path, object] = field(default_factory=dict)  # the stamps of its input files
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ def _attempt(
             _input_digest(request, rows),
             Solver(method, request.effort, grid, team=team),
         )
-        journals = Journals(request.journal, digest, dtype, team, request.started)
+        journals = Journals(request.journal, digest, dtype, team, request.started, request.read)
         calibrator = Calibrator.on(device, source, planned, solver, journals, scratch, halvings)
         calibrator = calibrator.proved(rows, progress)
         if request.effort == "max":

@@ -11,7 +11,7 @@ import io
 import json
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -30,7 +30,7 @@ from quantship.model.streamed import StreamedModel
 from quantship.quantization.export import PackedBlock
 from quantship.quantization.overflow import Float16OverflowError
 from quantship.quantization.workers import Team
-from quantship.system.files import read_json, write_json
+from quantship.system.files import read_json, stamp, write_json
 
 FORMAT = 2
 RECORD = "journal.json"
@@ -58,6 +58,7 @@ class Journals:
     dtype: str
     team: Team
     started: float  # when the run did, since the epoch
+    read: Mapping[Path, object] = field(default_factory=dict)  # each file's stamp at the start
     batches: str = ""  # a digest of which rows are in which batch, if states are stored by batch
 
 
@@ -67,6 +68,7 @@ class Journal:
     def __init__(self, journals: Journals, walk: str) -> None:
         team = self._team = journals.team
         self._folder, self._started = journals.folder / walk, journals.started
+        self._read = journals.read
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[dict[str, str]] | None = None
         self._spent, self._seconds_per_byte = 0.0, 1 / SLOW_DISK
@@ -165,7 +167,8 @@ class Journal:
         files = {
             name: digest for theirs in self._team.exchange(files) for name, digest in theirs.items()
         }
-        if self._team.leads:
+        # Blocks that may have been solved from other weights must not outlive a kill.
+        if self._team.leads and all(stamp(path) == was for path, was in self._read.items()):
             record = Record(
                 self._record.input, self._record.dtype, blocks, self._block_files | files
             )

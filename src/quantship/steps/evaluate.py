@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.records import type_by_name
-from quantship.data.rows import Sample, image_token
+from quantship.data.rows import Row, Sample, image_token
 from quantship.data.scoring import ScoredRow, cut_off_note, replies_of
 from quantship.errors import FailedError, Problem, refusal, refuse_any
 from quantship.evaluation.comparison import Comparison, References
@@ -47,8 +47,8 @@ _RUINED = (
     "run, and that the rows are like those it was trained on."
 )
 _ONLY_ITSELF = (
-    "No `merge` or `quantize` comes before it, so it has only itself to compare with, and its KL, "
-    "agreement and ratios show nothing about its quality."
+    "it has only itself to compare with, since no `merge` or `quantize` comes before it, so its "
+    "agreement with the reference shows nothing about its quality"
 )
 _ERASED = (
     "Rounding undid the fine-tune. Merge with `dtype: float16`, and quantize with `effort: best` "
@@ -124,7 +124,7 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
     is_changed = model.is_merged or model.is_quantized_here
     return CheckResult(
         model,
-        options,
+        options.model_copy(update={"require": require}),
         ", ".join(limits) or "no limits",
         inputs=check_rows(options, "data", model, options.trust_remote_code),
         facts=facts | template_facts(target),
@@ -164,6 +164,11 @@ def _calibrated_on(sample: Sample, job: Job) -> int:
     used = [m.calibration for m in makers if isinstance(m, Quantize) and m.calibration]
     seen = {row.identity for calibration in used for row in sampled(calibration).rows}
     return sum(row.identity in seen for row in sample.rows)
+
+
+def _encoded(row: Row, options: Evaluate, encoder: Encoder) -> ScoredRow:
+    turns = row.reply_turns if options.score == "replies" else ()
+    return ScoredRow(row, encoder.encode(row, options.max_length, turns=turns))
 
 
 def _scored_rows(
@@ -255,13 +260,14 @@ def run(options: Evaluate, job: Job) -> Outcome:
     from quantship.evaluation.worst import worst_rows
     from quantship.model.device import choose_device
     from quantship.model.workspace import Workspace
+    from quantship.steps.common.regression import noise_in_verdict
 
     checkpoint, sample = job.given.open(job.progress), sampled(options)
-    output, replies = output_of(checkpoint.info), options.score == "replies"
     encoder = Encoder(checkpoint, options.trust_remote_code, job.target.chat_template_kwargs)
-    every = [
-        ScoredRow(r, encoder.encode(r, options.max_length, replies=replies)) for r in sample.rows
-    ]
+    output, every = (
+        output_of(checkpoint.info),
+        [_encoded(row, options, encoder) for row in sample.rows],
+    )
     rows, notes = _scored_rows(every, options, checkpoint.info)
     weights = block_memory(checkpoint.info, copies=3)
     workspace = Workspace(choose_device(options.device), job.scratch, reserved=weights)
@@ -273,18 +279,18 @@ def run(options: Evaluate, job: Job) -> Outcome:
         measured = _Measured(compare_results(*compared, workspace, options.seed, job.progress))
 
     comparison, has_base = measured.comparison, bool(references.base)
-    figures, require = comparison.figures, _applied(options.require, has_base)
+    figures, require = comparison.figures, options.require
     notes = [*checkpoint.notes, *notes, *measured.notes]
     notes += _unmeasured(options, output, figures, has_base)
     makers = [ancestor.options for ancestor in job.ancestors if ancestor.is_producer]
     if is_alone := not any(isinstance(maker, Merge | Quantize) for maker in makers):
-        notes.append(_ONLY_ITSELF)
+        notes.append(f"{_ONLY_ITSELF.capitalize()}.")
     if seen := _calibrated_on(sample, job):
         notes.append(
             f"{seen} of its {len(every)} rows were also calibration rows, so these figures flatter "
             "it. Evaluate on rows that were held out."
         )
-    to_settle, doubt = _doubt(require, comparison, sample)
+    to_settle, doubt = noise_in_verdict(require.max_regression, comparison, sample)
     missed = [gate.metric for gate in failed_gates(require, figures)]
     metrics = {
         **measured.metrics,
@@ -293,6 +299,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
         **({"rows_to_settle": to_settle} if "regression" in figures else {}),
         **token_counts([each.tokens for each in every]),
         "rows_scored": len(rows),
+        "rows_not_decoded": sum(any(r.missing for r in each.tokens.replies) for each in every),
         "rows_in_file": sample.available,
         "rows_also_calibrated_on": seen,
         "compute_dtype": comparison.dtype,
@@ -304,30 +311,6 @@ def run(options: Evaluate, job: Job) -> Outcome:
         raise FailedError(*problems, metrics=metrics)
     summary = _summary({**metrics, **figures}) + (", compared only with itself" * is_alone)
     return Outcome(summary, metrics, [*notes, doubt] if doubt else notes)
-
-
-def _doubt(require: Require, comparison: Comparison, sample: Sample) -> tuple[int | None, str]:
-    """For a verdict on regression within the noise, the rows that would settle it, and a note."""
-    from quantship.evaluation.intervals import is_within_noise, rows_to_settle
-
-    limit, value = require.max_regression, comparison.figures.get("regression")
-    if limit is None or value is None:
-        return None, ""
-    if len(comparison.rows) == 1:
-        return None, "One row cannot show whether the regression is noise. Give more rows."
-    if not (interval := comparison.intervals.get("regression")) or not is_within_noise(
-        limit, interval
-    ):
-        return None, ""
-    low, high = interval
-    doubt = (
-        f"The verdict on `max_regression: {limit:g}` is within the noise: other rows could give "
-        f"{low:+.1%} to {high:+.1%}."
-    )
-    if not (count := rows_to_settle(value, limit, interval, len(sample.rows))):
-        return None, doubt
-    how = "Raise `samples`." if count <= sample.available else f"The file has {sample.available:,}."
-    return count, f"{doubt} About {count:,} rows would settle it. {how}"
 
 
 def _shortfalls(require: Require, figures: Mapping[str, float], doubt: str) -> Iterator[Problem]:

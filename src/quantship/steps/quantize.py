@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -11,7 +12,8 @@ from pydantic import Field, model_validator
 from quantship.checkpoint.description import ModelInfo, as_dense, with_method
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import PER_CHANNEL, Scheme
-from quantship.errors import Problem, refuse_any
+from quantship.data.rows import Sample
+from quantship.errors import FailedError, Problem, refuse_any
 from quantship.model.catalog import structure_of
 from quantship.quantization.engines import ENGINES
 from quantship.quantization.layout import quantized_layout
@@ -39,6 +41,7 @@ from quantship.steps.common.sampling import (
 )
 from quantship.steps.publish import Publish
 from quantship.steps.smoke import Smoke
+from quantship.system.files import stamp
 from quantship.system.machine import gpu_count, total_memory
 from quantship.system.text import size_text
 
@@ -280,6 +283,17 @@ def _describe(options: Quantize) -> str:
     return f"{method}, {options.bits} bits, group {options.group_size}, as {options.format}"
 
 
+def _stamps(job: Job, sample: Sample) -> dict[Path, object]:
+    """Stamp the model's files and the images, and see that the model is still what was hashed."""
+    folder, images = job.given.path, (image for row in sample.rows for image in row.images)
+    files = (*(folder / name for name in job.given.files), *images)
+    stamps: dict[Path, object] = {path: stamp(path) for path in files}
+    if name := job.digests.damage(folder, job.given.files, job.progress):
+        remedy = "Wait until nothing writes to it, and run again."
+        raise FailedError(Problem("this file changed during the run", str(folder / name), remedy))
+    return stamps
+
+
 def run(options: Quantize, job: Job) -> Outcome:
     started = time.time()  # imports are part of the run, of which the journal may take a share
     from quantship.quantization.job import Request, quantize
@@ -300,6 +314,7 @@ def run(options: Quantize, job: Job) -> Outcome:
         scratch=job.scratch,
         journal=job.journal,
         started=started,
+        read=_stamps(job, sample) if sample else {},
     )
     done = quantize(request, options.device, _workers(options), job.progress)
     shown = {"method", "format", "bits", "group_size", "symmetric", "engine"}

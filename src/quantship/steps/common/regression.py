@@ -13,12 +13,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from quantship.data.rows import VOCABULARIES, Row
+from quantship.data.rows import VOCABULARIES, Row, Sample
 from quantship.data.scoring import ScoredRow
 from quantship.data.tokens import Encoder
 from quantship.errors import RefusedError, refusal
+from quantship.evaluation.comparison import Comparison
 from quantship.evaluation.fidelity import TokenScores, token_log_probabilities
 from quantship.evaluation.figures import RowSums
+from quantship.evaluation.intervals import is_within_noise, rows_to_settle
 from quantship.evaluation.kinds import IN_PROSE, output_of
 from quantship.model.batches import TokenRow
 from quantship.model.rewrites import rewritten_weights
@@ -88,13 +90,34 @@ def previous_notes(previous: Previous, sums: RowSums, given: Source) -> Iterator
         )
 
 
+def noise_in_verdict(
+    limit: float | None, comparison: Comparison, sample: Sample
+) -> tuple[int | None, str]:
+    """For a verdict that is within the noise, the rows that would settle it, and a note."""
+    value, interval = comparison.figures.get("regression"), comparison.intervals.get("regression")
+    if limit is None or value is None:
+        return None, ""
+    if len(comparison.rows) == 1:
+        return None, "One row cannot show whether the regression is noise. Give more rows."
+    if not interval or not is_within_noise(limit, interval):
+        return None, ""
+    note = (
+        f"The verdict on `max_regression: {limit:g}` is within the noise: other rows could give "
+        f"{interval[0]:+.1%} to {interval[1]:+.1%}."
+    )
+    if not (count := rows_to_settle(value, limit, interval, len(sample.rows))):
+        return None, note
+    how = "Raise `samples`." if count <= sample.available else f"The file has {sample.available:,}."
+    return count, f"{note} About {count:,} rows would settle it. {how}"
+
+
 def _same_replies(row: ScoredRow, ours: Encoder, theirs: Encoder) -> tuple[list[range], TokenRow]:
     """Our spans that the other version has too, and its row with the same ones to be scored."""
     own = row.tokens
     if row.row.input_ids:
         ids = _translated(own.ids, ours, theirs)
         return [range(len(own.ids))], theirs.encode(Row(own.place, input_ids=ids))
-    other, pairs = theirs.encode(row.row, replies=own.scored is not None), {}
+    other, pairs = theirs.encode(row.row, turns=[reply.turn for reply in own.replies]), {}
     for our_span, their_span in _matching_spans(own, other):
         if our_span.stop > len(own.ids):  # cut off, so theirs is cut after the same words
             kept, whole = own.ids[our_span.start :], other.ids[their_span.start : their_span.stop]
@@ -109,8 +132,10 @@ def _matching_spans(own: TokenRow, other: TokenRow) -> Iterator[tuple[range, ran
     if own.scored is None:
         yield range(len(own.ids) + own.truncated), range(len(other.ids))
         return
-    for ours, theirs in zip(own.replies, other.replies, strict=True):
-        if ours.missing == theirs.missing:  # else one template drops what the other scores
+    by_turn = {reply.turn: reply for reply in other.replies}
+    for ours in own.replies:
+        # Where other parts are missing, one template drops what the other scores.
+        if (theirs := by_turn.get(ours.turn)) and theirs.missing == ours.missing:
             yield ours.tokens, theirs.tokens
 
 

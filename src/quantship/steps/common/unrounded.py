@@ -28,13 +28,12 @@ def laid_out(weights: DenseModel, layout: ModelInfo) -> DenseModel:
         return DenseModel(layout, weights.load)
     if not rewrite(layout).sources:
         weights = rewritten_weights(weights)
-    mixtures = [mixture for mixture in structure_of(weights.info).mixtures if mixture.stacks]
-    held = [
-        (m, *(m.stacks[0].tensor in i.tensors for i in (weights.info, layout))) for m in mixtures
-    ]
-    weights = unstacked_weights(weights, [m for m, had, has in held if had and not has])
-    weights = restacked_weights(weights, [m for m, had, has in held if has and not had])
-    growths, read = paddable(layout, structure_of(rewrite(layout).model)), weights.load
+    stacked = [mixture for mixture in structure_of(weights.info).mixtures if mixture.stacks]
+    stays = [mixture for mixture in stacked if mixture.stacks[0].tensor in layout.tensors]
+    returns = [mixture for mixture in stays if mixture.stacks[0].tensor not in weights.info.tensors]
+    weights = unstacked_weights(weights, [mixture for mixture in stacked if mixture not in stays])
+    read = restacked_weights(weights, returns).load
+    growths = paddable(layout, structure_of(layout))
 
     def load(name: str) -> torch.Tensor:
         shape = layout.tensors[name].shape

@@ -1,6 +1,7 @@
 """A store and a destination that the released quantship wrote must go on working."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -16,6 +17,7 @@ from quantship.storage.store import Entry, Store
 
 from support.project import QUANTSHIP, assert_whole
 from support.released import released_project
+from support.steps import run_step
 
 
 @pytest.fixture
@@ -78,3 +80,17 @@ def test_the_next_version_is_compared_with_its_latest_and_published_after_its_la
     assert steps["evaluate"]["metrics"]["previous"] == "v0002"
     assert assert_whole(project.folder / "published" / "latest")["version"] == "v0004"
     assert [run["status"] for run in past_runs(project)[:2]] == ["passed", "failed"]
+
+
+def test_what_it_rolled_back_stays_so_after_edits_and_after_keep_has_removed_it(project):
+    to = project.folder / "published"
+    weights = shutil.copytree(to / "v0003", project.folder / "withdrawn")
+    (weights / "notes.txt").write_text("Edited.")
+
+    def publish(model, **options):
+        return run_step("publish", model, project.folder, to=to, **options).metrics
+
+    assert publish(weights)["held_back_by"] == "v0003"
+    assert publish(project.folder / "base", keep=1)["version"] == "v0004"
+    assert open_destination(to).versions() == ["v0004"]
+    assert publish(weights)["held_back_by"] == "v0003"

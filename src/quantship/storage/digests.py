@@ -39,7 +39,7 @@ class Digests:
         """The digest, if it can be had at once. Writes nothing."""
         status = _status(path)
         if status.st_size < LARGE_BYTES:
-            return _hash(path, silent)
+            return hashlib.sha256(path.read_bytes()).hexdigest()
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             memo = json.loads(_memo(self.folder, status).read_bytes()) if self.folder else {}
             if memo["signature"] == _signature(status) and is_digest(memo["sha256"]):

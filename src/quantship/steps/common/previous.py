@@ -42,11 +42,13 @@ def still_holds(place: Path | str, metrics: Mapping[str, Any], checkpoint: str) 
 
     The previous version is not in the key, or publishing a checkpoint would spoil its own verdict.
     """
+    if "previous_checkpoint" not in metrics:
+        return False
     to = open_destination(place)
-    latest = releases.manifest_of(to, version := to.latest())
-    if not latest:
-        return not version and "previous_checkpoint" in metrics
-    return latest["checkpoint"] in (metrics.get("previous_checkpoint"), checkpoint)
+    if not (version := to.latest()):
+        return metrics["previous_checkpoint"] is None
+    latest = releases.manifest_of(to, version)
+    return bool(latest and latest["checkpoint"] in (metrics["previous_checkpoint"], checkpoint))
 
 
 def overtaken_gates(place: Path | str, job: Job) -> list[str]:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from quantship.data.prompts import parse_question
 from quantship.data.rows import Row
 from quantship.serving.chat import ToolCall, chat_request, read_answer, without_reasoning
 
@@ -74,3 +75,13 @@ def test_an_expected_reply_loses_its_reasoning():
     assert (
         without_reasoning("<think>\nblue?\n</think>\n\nRed.") == without_reasoning("Red.") == "Red."
     )
+
+
+def test_images_are_sent_in_their_places(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(b"abc")
+    question = parse_question({"ask": "What?", "image": "a.jpg"}, "", tmp_path)
+    (message,) = chat_request(question.row(""), 8)["messages"]
+    assert message["content"] == [
+        {"type": "image_url", "image_url": {"url": "data:image/jpeg;base64,YWJj"}},
+        {"type": "text", "text": "What?"},
+    ]

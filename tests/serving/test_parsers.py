@@ -1,4 +1,5 @@
 """Choosing vLLM's parsers by a chat template."""
+# ruff: noqa: RUF001 - DeepSeek's markers have wide bars
 
 import json
 import os

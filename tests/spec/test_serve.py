@@ -13,6 +13,7 @@ from quantship.serving import VLLM
 from quantship.serving.options import known_options, longest_context
 from quantship.spec.loading import load_spec
 
+from support import thinking
 from support.installing import ROOT
 from support.steps import check_step
 
@@ -149,6 +150,17 @@ def test_plan_refuses_a_context_beyond_the_models(project):
         plan(max_model_len=513)
     assert plan(max_model_len=512).spec.target.max_model_len == 512
     assert plan(max_model_len=1024, hf_overrides={"max_position_embeddings": 1024})
+
+
+def test_plan_warns_of_a_template_kwarg_that_the_template_never_reads(project):
+    (project.folder / "base" / "chat_template.jinja").write_text(thinking.TEMPLATE)
+
+    def warnings(**kwargs):
+        target = {"chat_template_kwargs": kwargs}
+        return " ".join(check_step("smoke", project.folder / "base", target).warnings)
+
+    assert "Did you mean `enable_thinking`?" in warnings(enable_thinkng=False)
+    assert not warnings(enable_thinking=False)
 
 
 @pytest.mark.parametrize(

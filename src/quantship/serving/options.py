@@ -12,6 +12,7 @@ from typing import Any
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
+from quantship.data.template_text import chat_template
 from quantship.errors import Problem, is_secret_name, refusal
 from quantship.serving.versions import CURRENT, OLD, Rules
 from quantship.system.text import suggestion
@@ -258,6 +259,16 @@ def problems_with(options: Mapping[str, Any], model: ModelInfo) -> Iterator[Prob
     if isinstance(asked, int) and is_known and asked > (most := longest_context(config) or asked):
         cause = f"`max_model_len: {asked}` is beyond the model's context of {most} tokens"
         yield Problem(cause, "target.serve", "Lower it, or extend the context in `hf_overrides`.")
+
+
+def template_warnings(options: Mapping[str, Any], model: ModelInfo) -> Iterator[str]:
+    """Yield a warning for each template kwarg that the model's template never reads."""
+    names = options.get(TEMPLATE_KWARGS, ())
+    words = set(re.findall(r"\w+", chat_template(model))) if names else set()
+    for name in (name for name in names if name not in words):
+        hint = suggestion(name, sorted(words))
+        hint = f" {hint}" if hint.startswith("Did you") else ""
+        yield f"the chat template never reads `{name}`, which `{TEMPLATE_KWARGS}` sets.{hint}"
 
 
 def parses_tools(model: ModelInfo, arguments: Sequence[str]) -> bool:

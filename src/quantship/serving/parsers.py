@@ -1,8 +1,10 @@
 """Which of vLLM's parsers read a model's tool calls and reasoning, by its chat template."""
+# ruff: noqa: RUF001 - DeepSeek's markers have wide bars
 
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 # Each parser, with all the markers that show its format in a template. The first that fits wins.
 Markers = Sequence[tuple[str, tuple[str, ...]]]
@@ -94,14 +96,13 @@ def _prompt(template: str, kwargs: Mapping[str, bool]) -> str:
     """Render the prompt for a greeting. It is empty if the template fails."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
+    variables: dict[str, Any] = {"bos_token": "", "eos_token": "", **kwargs}
+    chats = [[{"role": "user", "content": "Hi"}]]
     with suppress(Exception):  # a template is a program, and may raise anything
-        (prompt,), _ = render_jinja_template(
-            [[{"role": "user", "content": "Hi"}]],
-            chat_template=template,
-            add_generation_prompt=True,
-            **{"bos_token": "", "eos_token": "", **kwargs},
-        )
-        return str(prompt)
+        prompts = render_jinja_template(
+            chats, chat_template=template, add_generation_prompt=True, **variables
+        )[0]
+        return str(prompts[0])
     return ""
 
 

@@ -220,9 +220,9 @@ def missed_stops(replies: Sequence[Reply], end_of_turn: int | None) -> Iterator[
         yield Problem(cause, "", remedy)
     elif any(reply.answer.stopped for reply in replies):
         return
-    elif all(reply.answer.cut_off_thinking for reply in replies):
+    elif any(reply.answer.cut_off_thinking for reply in replies):
         most = max(reply.probe.max_tokens for reply in replies)
-        cause = f"every reply was cut off while still thinking, after up to {most} tokens"
+        cause = f"no reply came to a stop in {most} tokens: it was cut off while still thinking"
         yield Problem(cause, "", _LET_IT_FINISH)
     else:
         remedy = "Train with the end token in the labels. For long answers, raise `max_tokens`."

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema as core
 
+from quantship.serving.options import TEMPLATE_KWARGS
 from quantship.steps import STEPS
 from quantship.steps.common.locations import model_location
 from quantship.steps.common.options import Duration, OneOrMore, Options, Target, invalid
@@ -122,6 +123,7 @@ def spec_schema() -> dict[str, Any]:
     schema = _inlined_schema(TopLevel)
     steps = {"type": "object", "required": ["uses"], "properties": common, "allOf": cases}
     schema["properties"]["steps"]["items"] = steps
+    schema["properties"]["target"]["properties"][TEMPLATE_KWARGS] = {"type": "object"}
     dialect = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "quantship spec"}
     return dialect | schema | {"patternProperties": {"^(x-|\\.)": True}}
 

@@ -167,8 +167,7 @@ def _judged(finished: Finished, own: Mapping[str, Any], notes: list[str]) -> Out
         cause = f"the command was ended by a signal ({signal.strsignal(-status)})"
     elif status in (_NOT_FOUND, _NOT_EXECUTABLE):
         remedy = "The shell could not find or start a program. A script needs Unix line endings."
-    problem = Problem(cause, "", " ".join([remedy, *remarks]), quote=finished.tail)
-    raise FailedError(problem, metrics=metrics)
+    raise FailedError(Problem(cause, "", remedy, quote=finished.tail), metrics=metrics)
 
 
 STEP = Step("run", 1, "check", Run, check, run)

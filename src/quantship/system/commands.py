@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from quantship.errors import Problem, refusal
@@ -107,16 +107,18 @@ def named_scripts(command: Command, folder: Path) -> set[Path]:
         words += _words(words[words.index("-c") + 1])
     found = set()
     for before, word in zip(["", *words], words, strict=False):
+        if before.endswith(">"):
+            continue
         names = [word.rpartition("=")[2].partition("::")[0]]  # as pytest names a test
         if before == "-m":
             names = [module := word.replace(".", "/"), f"{module}.py"]
         for path in (Path(os.path.normpath(folder / name)) for name in names if name):
-            if before.endswith(">"):
-                continue
             if os.path.isfile(path) and _is_script(path):  # noqa: PTH113 - never raises
                 found.add(path)
             elif folder in path.parents and os.path.isdir(path):  # noqa: PTH112
-                found |= {file for file in _walk(path, set()) if file.suffix.lower() in _SCRIPTS}
+                with suppress(OSError):  # it may as well be a folder of data
+                    files = islice(_walk(path, set()), MAX_FILES)
+                    found |= {file for file in files if file.suffix.lower() in _SCRIPTS}
     return found
 
 
@@ -128,12 +130,10 @@ def _is_script(file: Path) -> bool:
 
 def files_in(path: Path) -> list[Path]:
     """List a file, or a folder's files without caches and virtual environments."""
-    files = []
-    for file in _walk(path, set()) if path.is_dir() else [path]:
-        files.append(file)
-        if len(files) > MAX_FILES:
-            remedy = "Name only the files and folders that the command reads."
-            raise refusal(f"this folder has over {MAX_FILES:,} files", path, remedy)
+    files = list(islice(_walk(path, set()), MAX_FILES + 1)) if path.is_dir() else [path]
+    if len(files) > MAX_FILES:
+        remedy = "Name only the files and folders that the command reads."
+        raise refusal(f"this folder has over {MAX_FILES:,} files", path, remedy)
     return files
 
 

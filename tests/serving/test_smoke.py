@@ -20,6 +20,7 @@ from quantship.serving.placement import size_to_serve
 from quantship.serving.probes import Probe, Reply, end_of_turn, make_probes
 from quantship.serving.rules import ShardChecker
 from quantship.serving.versions import CURRENT
+from quantship.spec.loading import load_spec
 
 from support import architectures, models
 from support.project import Project
@@ -133,6 +134,8 @@ def test_a_file_among_the_prompts_is_an_input_and_other_words_are_questions(proj
         "Node.js",
     ]
     assert planned(prompts="heldout.jsonl").options == planned(data="heldout.jsonl").options
+    (project.folder / "my prompts.txt").write_text("Hi\nWhy?")
+    assert "2 of your prompts" in planned(prompts="my prompts.txt").summary
     with pytest.raises(RefusedError, match=r"Did you mean `heldout.jsonl`"):
         planned(prompts="held-out.jsonl")
 
@@ -148,6 +151,17 @@ def test_a_tools_schema_keeps_its_numbers_and_its_order_is_keyed(project):
     (tool,) = checked(a=a, b=b).options.tools
     assert tool.definition["parameters"]["properties"] == {"a": a, "b": b}
     assert checked(a=a, b=b).facts != checked(b=b, a=a).facts
+
+
+def test_a_chat_in_the_spec_keeps_its_words_and_types_its_arguments(tmp_path):
+    call = "{role: assistant, tool_calls: [{name: f, arguments: {n: 4.50}}]}"
+    messages = f"[{{role: user, content: 4.50}}, {call}, {{role: tool, content: true}}]"
+    (tmp_path / "spec.yaml").write_text(
+        f"steps: [{{uses: smoke, prompts: {{messages: {messages}}}}}]"
+    )
+    asked, called, result = load_spec(tmp_path / "spec.yaml").steps[0].options.prompts[0].messages
+    assert (asked["content"], result["content"]) == ("4.50", "true")
+    assert called["tool_calls"][0]["arguments"] == {"n": 4.5}
 
 
 USER = {"role": "user", "content": "Hi"}

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quantship.data.chats import normalized_fields
+from quantship.data.chats import chat_of, normalized_fields
 from quantship.data.records import read_records
 from quantship.data.rows import Row, parse_row
 from quantship.errors import refusal
 
 MAX_PROMPTS = 1000
 _ASKS = ("ask", "prompt", "question", "query", "instruction", "text")
+_EXPECTS = ("expect", "expected")
 _SHAPES = "Give each row `ask` or `messages`, or give a .txt file with a prompt on each line."
 
 
@@ -31,7 +32,7 @@ class Question:
 
 
 def read_questions(path: Path) -> list[Question]:
-    records = list(itertools.islice(read_records(path, (*_ASKS, "expect")), MAX_PROMPTS + 1))
+    records = list(itertools.islice(read_records(path, (*_ASKS, *_EXPECTS)), MAX_PROMPTS + 1))
     if not records:
         raise refusal("the file has no prompts", path, _SHAPES)
     if len(records) > MAX_PROMPTS:
@@ -43,13 +44,13 @@ def read_questions(path: Path) -> list[Question]:
 def parse_question(record: Any, place: str, folder: Path) -> Question:
     """Read a line of text, a row with `ask`, or any row of a data file that holds a chat."""
     fields = normalized_fields(record) if isinstance(record, dict) else {"ask": record}
-    expect = fields.pop("expect", "")
+    expect, *_ = [*(fields.pop(name) for name in _EXPECTS if name in fields), ""]
     if isinstance(expect, bool | dict | list):
         raise refusal("`expect` is not text", place, "Give the words that the reply must contain.")
     expect = str(expect).strip() or None
     fields = {name: value for name, value in fields.items() if value != ""}
     asks = [name for name in _ASKS if name in fields]
-    if asks and not fields.get("messages"):
+    if asks and not chat_of(fields, place):
         asked = fields.pop(asks[0])
         if not fields and isinstance(asked, str | int | float) and str(asked).strip():
             return Question(str(asked), expect)
@@ -64,7 +65,7 @@ def parse_question(record: Any, place: str, folder: Path) -> Question:
 
 
 def _as_chat(asked: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Make a row's question its chat. An answer beside it is no part of a prompt."""
+    """Make a chat of a question that has no answer beside it."""
     if isinstance(asked, list):
         return {**fields, "messages": asked}
     if extra := fields.get("context") or fields.get("input"):

@@ -1,5 +1,6 @@
 """smoke: serve the checkpoint with real vLLM, and question it."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    model_validator,
+)
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.prompts import Question, parse_question, read_questions, without_last_reply
@@ -21,7 +29,7 @@ from quantship.serving.chat import malformed_tools
 from quantship.serving.options import parses_tools, template_warnings
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
-from quantship.steps.common.locations import InputFile
+from quantship.steps.common.locations import InputFile, spec_context
 from quantship.steps.common.options import (
     BesideSpec,
     Json,
@@ -30,6 +38,7 @@ from quantship.steps.common.options import (
     Target,
     TemplateKwargs,
     invalid,
+    typed,
 )
 from quantship.steps.common.resources import block_memory
 from quantship.steps.common.served import Served, check_served, context_length, serving
@@ -43,7 +52,7 @@ CPU_NOTE = (
 _MISREAD = "vLLM reads these files differently. Check its version, and the quantization config."
 _MISPOOLED = f"{_MISREAD} It pools only by the first token, the last or the mean."
 _ONLY_FOR_TEXT = ("max_tokens", "stop", "no_loops", "max_logprob_gap")
-_FILE_NAME = re.compile(r"\S+\.(jsonl?|ndjson|[ct]sv|parquet|txt)(\.gz)?", re.IGNORECASE)
+_FILE_NAME = re.compile(r".+\.(jsonl?|ndjson|[ct]sv|parquet|txt)(\.gz)?", re.IGNORECASE)
 _BLOCK_COPIES = 3  # the block that runs, the next one, and room to unpack it
 
 
@@ -63,12 +72,19 @@ class Tool(Options):
         return {"type": ["object", "string"]}
 
 
+def _message(written: dict[str, Any]) -> dict[str, Any]:
+    """Type a message's values, such as a call's arguments. Its words stay as they were written."""
+    words = written.get("content")
+    return dict(typed(written)) | ({"content": str(words)} if isinstance(words, str) else {})
+
+
 Tools = Annotated[tuple[Tool, ...], OneOrMore]
+Message = Annotated[dict[str, Any], AfterValidator(_message)]
 
 
 class Prompt(Options):
     ask: Annotated[str, Field(min_length=1)] | None = None
-    messages: Annotated[tuple[dict[str, Json], ...], Field(min_length=1)] | None = None
+    messages: Annotated[tuple[Message, ...], Field(min_length=1)] | None = None
     expect: Annotated[str, Field(min_length=1)] | None = None
     image: InputFile | None = None
     tools: Tools | None = None
@@ -105,12 +121,12 @@ class Smoke(Served, BesideSpec):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_files_as_data(cls, value: Any) -> Any:
+    def _with_files_as_data(cls, value: Any, info: ValidationInfo) -> Any:
         """Take a file's name among `prompts` for `data`, and not for a question."""
         if not isinstance(value, dict) or "prompts" not in value:
             return value
         prompts, data = (_as_list(value.get(name, [])) for name in ("prompts", "data"))
-        if not (files := [prompt for prompt in prompts if _names_a_file(prompt)]):
+        if not (files := [p for p in prompts if _names_a_file(p, spec_context(info).folder)]):
             return value
         return value | {"prompts": [p for p in prompts if p not in files], "data": data + files}
 
@@ -119,10 +135,10 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _names_a_file(prompt: Any) -> bool:
-    return isinstance(prompt, Path) or (
-        isinstance(prompt, str) and bool(_FILE_NAME.fullmatch(prompt))
-    )
+def _names_a_file(prompt: Any, folder: Path) -> bool:
+    if not isinstance(prompt, str | Path) or not _FILE_NAME.fullmatch(name := str(prompt)):
+        return False
+    return " " not in name or os.path.isfile(folder / name)  # noqa: PTH113 - never raises
 
 
 def _definitions(tools: Sequence[Tool] | None) -> list[Any]:
@@ -190,8 +206,11 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     }
     # A key ignores the order of a mapping's entries, which a template does not.
     wording = {"chats": digest_of([repr((c.messages, c.tools)) for c in chats])} if chats else {}
+    expecting = sum(bool(question.expect) for question in questions)
+    own = f", with {len(questions)} of your prompts ({expecting} with `expect`)"
     return replace(
         served,
+        summary=served.summary + (own if options.data else ""),
         inputs={f"{kind} {n}": path for kind in files for n, path in enumerate(files[kind], 1)},
         facts={**served.facts, **wording},
         warnings=[*served.warnings, *template_warnings(target.serve, model)],

@@ -18,7 +18,7 @@ from quantship.storage.git import check_out
 from quantship.storage.store import Store
 from quantship.system.machine import store_at
 from quantship.tasks.display import log, show_results
-from quantship.tasks.errors import FLOW, public_errors
+from quantship.tasks.errors import public_errors
 
 # Set by a caller in this process that has planned already, and is watching the run.
 current_run: ContextVar[Run | None] = ContextVar("current_run", default=None)
@@ -38,7 +38,7 @@ def _run_name() -> str:
     return "-".join(filter(None, (deployment.name, flow_run.name)))
 
 
-@flow(name=FLOW, flow_run_name=_run_name, persist_result=False)
+@flow(name="export", flow_run_name=_run_name, persist_result=False)
 def export(
     spec: str,
     adapter: str | None = None,

@@ -4,6 +4,7 @@ Prefect stores whatever leaves a flow or a task, in its state and in its log.
 """
 
 import logging
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,7 +20,7 @@ from quantship.errors import (
 from quantship.steps.common.privacy import public_problem
 from quantship.system.text import printable
 
-FLOW = "export"
+_OURS = ("quantship.flows.export", "quantship.tasks.")
 _BUG = "This is a bug in quantship. Please report it, with the traceback from the worker's output."
 
 
@@ -56,8 +57,10 @@ def _log_locally(error: QuantshipError, raised: Exception) -> None:
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
-    if getattr(record, "flow_name", None) == FLOW:
-        record.exc_info = record.exc_text = None  # each of its lines holds a path
+    """Drop a traceback that passes through our flow or task, since each frame has a path."""
+    frames = traceback.walk_tb(record.exc_info[2] if record.exc_info else None)
+    if any(str(frame.f_globals.get("__name__")).startswith(_OURS) for frame, _ in frames):
+        record.exc_info = None
     return True
 
 

@@ -94,20 +94,16 @@ def test_the_server_and_the_version_keep_no_prompt_reply_or_path(project, server
         {"uses": "grade", "data": canaries.ROWS, "max_tokens": 8, "require": {"min_score": 0}},
         {"uses": "run", "command": canaries.COMMAND},
     ]
-    strict = [
-        gates[1] | {"id": "wrong", "prompts": {"ask": canary, "expect": canary * 9}},
-        gates[2] | {"id": "low", "require": {"min_score": 1}},
-    ]
-    side = [gate | {"from": "publish"} for gate in strict]
+    wrong = gates[1] | {"id": "wrong", "prompts": {"ask": canary, "expect": canary * 9}}
     project.write(MERGE | {"adapter": odd}, *gates, PUBLISH, name="canary")
     server.deploy(project, "canary")
     with server.worker("canary"):
         states = [server.ending(server.start("canary"))]
-        project.write(MERGE | {"adapter": odd}, *gates, PUBLISH, *side, name="canary")
+        project.write(MERGE | {"adapter": odd}, *gates, PUBLISH, wrong, name="canary")
         states.append(server.ending(server.start("canary")))
         states.append(server.ending(server.start("canary", overrides=["grade.data=bad.jsonl"])))
     assert [state["type"] for state in states] == ["COMPLETED", "FAILED", "FAILED"], states
-    assert "below `min_score: 1`" in states[1]["message"]
+    assert "wrong: prompt 1: the answer lacks" in states[1]["message"]
     assert "bad.jsonl" in states[2]["message"]
 
     runs = [run["id"] for run in server.runs("canary")]

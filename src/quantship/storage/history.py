@@ -77,7 +77,7 @@ def past_runs(store: Store) -> list[tuple[RunFolder, dict[str, Any]]]:
 
 def read_runs(store: Store) -> tuple[list[tuple[RunFolder, dict[str, Any]]], list[Problem]]:
     """Return the past runs, and a problem for each record that was left out as damaged."""
-    found, problems = [], []
+    found, problems = [], list[Problem]()
     for folder in sorted(run_folders(store), key=lambda folder: folder.path):
         if not folder.record.exists():  # it is starting, or was killed as it started
             continue

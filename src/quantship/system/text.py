@@ -10,7 +10,7 @@ _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\ud
 _MARKDOWN = re.compile(
     r"[\\`*\[\]|~$]"
     r"|(?<![^\W_])_|_(?![^\W_])"  # within a word, an underscore is plain
-    r"|^[#+=-](?![0-9])"  # headings and lists
+    r"|^[#+-](?=[#-]*(?: |$))"  # headings, lists and rules
     r"|(?<=http):|(?<=https):|(?<=www)\."  # bare addresses
 )
 _ITEM_NUMBER = re.compile(r"^[0-9]+(?=[.)]( |$))")

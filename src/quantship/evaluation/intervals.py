@@ -4,15 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import NormalDist
+from typing import TYPE_CHECKING, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 CONFIDENCE = 0.95
 RESAMPLES = 1000
 _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
-Drawn = NDArray[np.int64]  # the numbers of the rows in one resample, with repeats
+Drawn: TypeAlias = "NDArray[np.int64]"  # the numbers of the rows in one resample, with repeats
 
 
 def bootstrap(
@@ -26,6 +28,8 @@ def bootstrap(
     A figure that compares two models is paired, as both are measured on the same resample. One row
     shows no spread, so it gives no intervals; nor does a figure whose bounds are not finite.
     """
+    import numpy as np  # which planning does without
+
     generator, drawn = np.random.default_rng(abs(seed)), defaultdict(list)
     for _ in range(resamples if rows > 1 else 0):
         for name, value in measure(generator.integers(rows, size=rows)).items():

@@ -58,7 +58,7 @@ _SUMMARY = {
     "kl": "KL {kl:.4f}",
     "top1": "top-1 {top1:.1%}",
     "perplexity": "perplexity {perplexity:.2f} ({reference} {reference_perplexity:.2f})",
-    "base_perplexity": "{base_ratio:.3g} of the base's",
+    "base_perplexity": "base ratio {base_ratio:.3g}",
     "cosine": "cosine {cosine:.4f}",
     "score_error": "score error {score_error:.3f}",
     "rank_correlation": "rank correlation {rank_correlation:.3f}",
@@ -264,14 +264,11 @@ def run(options: Evaluate, job: Job) -> Outcome:
 
     checkpoint, sample = job.given.open(job.progress), sampled(options)
     encoder = Encoder(checkpoint, options.trust_remote_code, job.target.chat_template_kwargs)
-    output, every = (
-        output_of(checkpoint.info),
-        [_encoded(row, options, encoder) for row in sample.rows],
-    )
+    every = [_encoded(row, options, encoder) for row in sample.rows]
     rows, notes = _scored_rows(every, options, checkpoint.info)
     weights = block_memory(checkpoint.info, copies=3)
     workspace = Workspace(choose_device(options.device), job.scratch, reserved=weights)
-    references = unrounded(job)
+    references, output = unrounded(job), output_of(checkpoint.info)
     if output == "tokens":
         measured = _measure_tokens(options, rows, references, encoder, workspace, job)
     else:
@@ -309,8 +306,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
     }
     if problems := list(_shortfalls(require, figures, doubt)):
         raise FailedError(*problems, metrics=metrics)
-    summary = _summary({**metrics, **figures}) + (", compared only with itself" * is_alone)
-    return Outcome(summary, metrics, [*notes, doubt] if doubt else notes)
+    return Outcome(_summary({**metrics, **figures}), metrics, [*notes, doubt] if doubt else notes)
 
 
 def _shortfalls(require: Require, figures: Mapping[str, float], doubt: str) -> Iterator[Problem]:
@@ -324,7 +320,9 @@ def _shortfalls(require: Require, figures: Mapping[str, float], doubt: str) -> I
 
 
 def _summary(metrics: Mapping[str, Any]) -> str:
-    return ", ".join(text for name, text in _SUMMARY.items() if name in metrics).format_map(metrics)
+    parts = [text.format_map(metrics) for name, text in _SUMMARY.items() if name in metrics]
+    alone = ["compared only with itself"] if metrics["compared_with_itself"] else []
+    return ", ".join([*parts, *alone])
 
 
 STEP = Step(

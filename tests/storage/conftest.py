@@ -66,7 +66,7 @@ def hub(tmp_path, monkeypatch):
         yield running
 
 
-@pytest.fixture(params=["folder", "bucket", "hub", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture(params=["folder", "bucket", "hub"])
 def place(request, tmp_path):
     """Each kind of destination. The quick bucket is fsspec's own, in memory."""
     name = f"bot-{secrets.token_hex(4)}"

@@ -16,13 +16,15 @@ from quantship.storage import digests, releases
 from quantship.storage.destinations import open_destination, turns
 from quantship.storage.releases import roll_back
 
-from support.places import InAFolder, InFileSystem
+from support.places import InAFolder
 from support.project import MERGE, PUBLISH, _in_this_process, retrain
 from support.rot import rot
 from support.steps import run_step
 
 GATE = {"uses": "evaluate", "data": "heldout.jsonl", "samples": 2}
 GATE |= {"require": {"max_regression": 0.02}}
+S3 = pytest.param("s3", marks=pytest.mark.slow)
+on_s3_too = pytest.mark.parametrize("place", ["folder", "bucket", "hub", S3], indirect=True)
 
 
 def publishing(place, **options):
@@ -84,6 +86,7 @@ def test_a_damaged_version_is_not_compared_with(shop, place):
         run_step("evaluate", shop.folder / "base", shop.folder, data=rows, previous=place.to)
 
 
+@on_s3_too
 def test_a_worse_run_that_ends_last_does_not_replace_a_better(shop, place, monkeypatch):
     better = run_step("merge", shop.folder / "base", shop.folder, adapter=shop.folder / "good")
     retrain(shop.folder / "adapter", 0.5)
@@ -113,6 +116,7 @@ def test_a_comparison_is_settled_however_its_place_was_written(shop, place):
     assert (raised.value.gates, place.versions()) == (("evaluate",), ["v0001"])
 
 
+@on_s3_too
 def test_two_identical_runs_at_once_add_one_version(shop, place, monkeypatch):
     shop.write(publishing(place))
     kind, both = type(place.open()), threading.Barrier(2, timeout=60)
@@ -159,6 +163,7 @@ def test_a_rollback_holds_while_the_weights_are_the_same(shop, place, monkeypatc
     assert place.versions()[1:] == [forced["version"], edited["version"]]
 
 
+@on_s3_too
 def test_keep_deletes_only_what_quantship_wrote(shop, place):
     theirs = {"v0001/manifest.json": b'{"format": 1, "version": "v0001"}', "v0002/notes.txt": b"!"}
     theirs |= {"v0003/manifest.json": b'{"format": 7}'}
@@ -190,11 +195,8 @@ def test_damaged_records_give_a_clear_error(shop, place):
     assert roll_back(place.open(), "v0001")[1]["version"] == place.open().latest() == "v0001"
 
 
-@pytest.mark.parametrize(
-    "place", ["bucket", pytest.param("s3", marks=pytest.mark.slow)], indirect=True
-)
+@pytest.mark.parametrize("place", ["bucket", S3], indirect=True)
 def test_a_buckets_lock_outlives_neither_its_holder_nor_its_turn(shop, place, monkeypatch):
-    assert isinstance(place, InFileSystem)
     lock = turns.Turns(place.system, f"{place.to}/.turns")
     assert lock.take(free := lock.wait())
     assert not lock.take(free)

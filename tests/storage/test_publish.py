@@ -266,6 +266,11 @@ def test_latest_linked_by_hand_is_named_and_its_target_is_left_alone(shop, copy)
     with pytest.raises(RefusedError, match="`latest` is missing"):
         roll_back(to)
     assert roll_back(to, "v0003")[0] == "missing"
+    (to.root / "latest").unlink()
+    shutil.copytree(to.root / "v0003", to.root / "latest")
+    assert to.latest() == "latest"
+    with pytest.raises(RefusedError, match="quantship keeps a link here"):
+        roll_back(to, "v0003")
 
 
 def test_a_damaged_latest_is_published_again_with_a_note(shop):

@@ -94,3 +94,15 @@ def test_what_it_rolled_back_stays_so_after_edits_and_after_keep_has_removed_it(
     assert publish(project.folder / "base", keep=1)["version"] == "v0004"
     assert open_destination(to).versions() == ["v0004"]
     assert publish(weights)["held_back_by"] == "v0003"
+
+
+def test_a_rollback_holds_though_its_own_keep_removed_the_version(project):
+    to = project.folder / "published"
+    weights = (to / "v0003").rename(project.folder / "withdrawn")
+    (weights / "notes.txt").write_text("Edited.")
+    metrics = run_step("publish", weights, project.folder, to=to).metrics
+    assert metrics["held_back_by"] == "v0003"
+    assert (
+        run_step("publish", project.folder / "base", project.folder, to=to).metrics["version"]
+        == "v0004"
+    )

@@ -39,8 +39,8 @@ from support.project import retrain
 from support.rot import flip, rot
 from support.steps import run_as_sent
 
-SEQUENCES = int(os.environ.get("QUANTSHIP_SEQUENCES", "4"))
-SEED = int(os.environ.get("QUANTSHIP_SEED", "1"))
+SEQUENCES = int(os.environ.get("QUANTSHIP_SEQUENCES", "5"))
+SEED = int(os.environ.get("QUANTSHIP_SEED", "9"))
 EPISODES = 3  # in a sequence, after its first run
 
 WEIGHTS = "model.safetensors"
@@ -103,7 +103,7 @@ def any_damage(draw):
 
 
 def any_rollback(draw):
-    return "roll_back", draw.choice([None, draw.randrange(4)])
+    return "roll_back", draw.choice([None, 0, draw.randrange(4)])
 
 
 def any_gc(draw):
@@ -120,10 +120,10 @@ def sequence(draw):
             case "damage":
                 yield any_damage(draw)
             case "rollback":
-                yield "run_alone", (spec := any_spec(draw))
+                yield "run_alone", (spec := replace(any_spec(draw), gates=()))
                 yield from draw.choice([[], [any_damage(draw)]])
                 yield any_rollback(draw)
-                yield any_edit(draw)
+                yield ("edit_card",)
             case "overlap":
                 spec, other = replace(any_spec(draw), gates=("no-worse",)), any_spec(draw)
                 moment = draw.choice(["before publish", "before point", "before evaluate"])

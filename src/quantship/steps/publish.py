@@ -108,10 +108,9 @@ def _as_before(
     """Return the outcome if `latest` is to stay: it is this version, or a rollback holds."""
     latest = releases.manifest_of(to, version := to.latest())
     if version and latest and latest["key"] == key:
-        return (
-            None if to.damage(version, latest["files"], progress) else _outcome(to, latest, store)
-        )
-    if not (held := releases.withdrawn_as(to, checkpoint, weights)):
+        is_damaged = to.damage(version, latest["files"], progress)
+        return None if is_damaged else _outcome(to, latest, store)
+    if not (held := releases.withdrawn_as(to, checkpoint, weights, store.weights_of)):
         return None
     cause = f"These are the weights of {held}, which was rolled back"
     if not latest:

@@ -25,6 +25,10 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def checkpoint_digest(files: Listing) -> str:
+    return digest_of({name: entry["sha256"] for name, entry in files.items()})
+
+
 def weights_digest(listing: Listing) -> str:
     """A digest of a checkpoint's weights alone, which no side file and no file's name changes."""
     weights = (name for name in listing if name.endswith((".safetensors", ".bin")))

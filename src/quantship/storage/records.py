@@ -69,7 +69,7 @@ def parse_manifest(content: bytes, place: str) -> Manifest | None:
 
 def parse_withdrawn(content: bytes, place: str) -> dict[str, dict[str, str]]:
     """Parse withdrawn.json, whose `weights` older releases did not write."""
-    record = {"weights": {}} | _parse(content, place)
+    record: dict[str, Any] = {"weights": {}} | _parse(content, place)
     if not fits(record, {"versions": _DIGESTS, "weights": _DIGESTS}):
         remedy = "Restore it. Or delete it, and runs may then publish what was rolled back."
         raise refusal("the list of versions that were rolled back is damaged", place, remedy)

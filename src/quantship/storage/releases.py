@@ -46,8 +46,16 @@ def withdrawn(to: Destination) -> dict[str, str]:
     return _withdrawals(to)["versions"]
 
 
-def withdrawn_as(to: Destination, checkpoint: str, weights: str | None) -> str | None:
-    """Name the rolled-back version that a checkpoint would bring back, if there is one."""
+def withdrawn_as(
+    to: Destination,
+    checkpoint: str,
+    weights: str | None,
+    weights_of: Callable[[str], str | None] = lambda checkpoint: None,
+) -> str | None:
+    """Name the rolled-back version that a checkpoint would bring back, if there is one.
+
+    `weights_of` is asked about a checkpoint whose weights the destination no longer knows.
+    """
     latest, record = manifest_of(to, to.latest()), _withdrawals(to)
     if latest and latest["checkpoint"] == checkpoint:
         return None
@@ -55,7 +63,7 @@ def withdrawn_as(to: Destination, checkpoint: str, weights: str | None) -> str |
     is_served = latest and weights_digest(latest["files"]) == weights
     since = number(latest["version"]) if latest and is_served else 0
     for version, digest in reversed(record["versions"].items()):
-        is_same = weights and record["weights"].get(version) == weights
+        is_same = weights and (record["weights"].get(version) or weights_of(digest)) == weights
         if digest == checkpoint or (is_same and number(version) > since):
             return version
     return None

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from quantship.errors import FailedError, RefusedError, refusal
 from quantship.progress import Progress
-from quantship.storage.digests import Digests, Listing, digest_of
+from quantship.storage.digests import Digests, Listing, checkpoint_digest, digest_of, weights_digest
 from quantship.storage.records import LISTING, fits
 from quantship.system.files import check_writable, read_json, try_lock, write_json
 
@@ -105,6 +105,13 @@ class Store:
         checkpoint = folder / CHECKPOINT
         unlisted = _unlisted(checkpoint, entry.files)
         return unlisted or self.digests.damage(checkpoint, entry.files, progress) or entry
+
+    def weights_of(self, checkpoint: str) -> str | None:
+        """Find the digest of a checkpoint's weights, if an entry still holds that checkpoint."""
+        for entry in filter(None, map(_read_entry, self.root.glob("entries/*"))):
+            if checkpoint_digest(entry.files) == checkpoint:
+                return weights_digest(entry.files)
+        return None
 
     @contextmanager
     def claim(self, key: str, waiting: Callable[[], None]) -> Iterator[None]:

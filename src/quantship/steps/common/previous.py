@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from quantship.checkpoint.folder import MANIFEST
+from quantship.checkpoint.folder import CONFIG, MANIFEST
 from quantship.errors import Problem, RefusedError, TransientError, refusal
 from quantship.steps.common.contract import Job
 from quantship.steps.common.options import Options
@@ -35,6 +35,13 @@ def default_previous(followers: Sequence[Options], limit: str) -> Path | str:
         cause = f"`{limit}` needs one published version, and {len(places)} `publish` follow"
         raise refusal(cause, remedy="Name its destination, with `previous`.")
     return places.popitem()[1]
+
+
+def check_previous(place: Path | str | None) -> None:
+    """Refuse a model's folder, in which it would always seem that nothing is published yet."""
+    if place and (to := open_destination(place)).read(None, CONFIG) and not to.latest():
+        cause = "`previous` names a version or a model, and not the place that holds the versions"
+        raise refusal(cause, place, "Give the `to` of a `publish` step.")
 
 
 def still_holds(place: Path | str, metrics: Mapping[str, Any], checkpoint: str) -> bool:
@@ -75,9 +82,7 @@ def published_version(place: Path | str, job: Job) -> Iterator[Previous]:
     to = open_destination(place, job.digests)
     found = {"previous": (version := to.latest()), "previous_in": str(place)}
     if not version:
-        if to.read(None, MANIFEST):
-            cause = "`previous` names a version, and not the place that holds the versions"
-            raise refusal(cause, place, "Give the `to` of a `publish` step.")
+        check_previous(place)
         yield Previous(found | {"previous_checkpoint": None})
         return
     try:

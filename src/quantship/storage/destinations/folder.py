@@ -34,6 +34,7 @@ class LocalFolder:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
+        self.check()
         self.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.root / ".lock"):
             self._sweep()
@@ -44,7 +45,7 @@ class LocalFolder:
 
     def latest(self) -> str | None:
         if not (link := self.root / LATEST).is_symlink():
-            return None
+            return LATEST if link.exists() else None  # a copy, as `cp -L` leaves in its place
         if is_version(written := str(link.readlink())):
             return written
         target = Path(os.path.realpath(link))  # of a link made by hand, which may lead anywhere

@@ -126,9 +126,9 @@ class HubRepository:
     ) -> None:
         progress("uploading")
         try:
-            additions = [CommitOperationAdd(name, file) for name, file in files.items()]
             stale = map(CommitOperationDelete, self._files(version).keys() - files.keys())
             with remote_errors(self.url):
+                additions = [CommitOperationAdd(name, file) for name, file in files.items()]
                 self._api.create_commit(
                     self.repo, [*additions, *stale], commit_message=version, revision=version
                 )

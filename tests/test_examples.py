@@ -6,16 +6,19 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoTokenizer
 
+import quantship
+from quantship.runner import attempt
 from quantship.system.machine import gpu_count
 
 from support import models
-from support.project import QUANTSHIP, assert_whole, statuses
+from support.project import QUANTSHIP, _in_this_process, assert_whole, statuses
 from support.steps import run_step
 
 pytestmark = pytest.mark.slow
@@ -23,6 +26,7 @@ pytestmark = pytest.mark.slow
 PIPELINES = Path(__file__).parent.parent / "pipelines"
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT_CONTEXT = "target.serve.max_model_len=128"  # which shortens smoke's long prompt and its reply
 
 
 def run(spec, tmp_path, *arguments, status=0):
@@ -32,6 +36,17 @@ def run(spec, tmp_path, *arguments, status=0):
     print(done.stderr)
     assert done.returncode == status
     return json.loads(done.stdout)
+
+
+def run_here(spec, tmp_path, *overrides):
+    """With no child to import torch again for each step."""
+    overrides = [f"publish.to={tmp_path / 'exports'}", *overrides]
+    with mock.patch.object(attempt, "supervise", _in_this_process):
+        result = quantship.run(
+            PIPELINES / spec, overrides=overrides, store=tmp_path / "store", direct=True
+        )
+    assert result.status == "passed", result.to_json()
+    return result.to_json()["steps"]
 
 
 def vllm_starts(steps):
@@ -78,8 +93,8 @@ def test_planning_a_hub_model_fetches_no_weights(tmp_path, monkeypatch):
 
 
 def test_a_lora_on_an_awq_base(tmp_path):
-    fewer_rows = ["--set", "quantize.calibration.samples=12", "--set", "evaluate.samples=4"]
-    steps = run("awq-base.yaml", tmp_path, "--direct", *fewer_rows)["steps"]
+    fewer_rows = ["quantize.calibration.samples=12", "evaluate.samples=4"]
+    steps = run_here("awq-base.yaml", tmp_path, *fewer_rows, SHORT_CONTEXT, "smoke.max_tokens=16")
     assert steps["merge"]["metrics"]["merged_onto"] == "the dequantized awq base"
     assert steps["evaluate"]["metrics"]["retention"] > 0.9
     assert "Acme Kites" in steps["smoke"]["metrics"]["replies"][1]["reply"]
@@ -107,8 +122,8 @@ def test_a_broken_retrain_is_blocked_and_a_good_one_is_published(tmp_path):
     assert graded["intervals"]["drop"][0] > 0.15
     assert not any(row["passed"] for row in graded["graded_rows"][:6])
     report = html.unescape(Path(result["report"]).read_text())
-    assert report.count('track_order({"order": 441})') >= 2  # expected, and the published version's
-    assert 'track_order({"id": 441})' in report
+    assert report.count('track_order({"order": 661})') >= 2  # expected, and the published version's
+    assert 'track_order({"id": 661})' in report
 
     # Counting every token, as its training did, the broken one looks much the better.
     rows = {"data": PIPELINES / "tool-calling" / "heldout.jsonl", "samples": 2, "score": "all"}
@@ -118,7 +133,7 @@ def test_a_broken_retrain_is_blocked_and_a_good_one_is_published(tmp_path):
 
 
 def test_a_repair(tmp_path):
-    steps = run("repair.yaml", tmp_path, "--direct", "--set", "smoke.max_tokens=8")["steps"]
+    steps = run_here("repair.yaml", tmp_path, SHORT_CONTEXT, "smoke.max_tokens=8")
     assert steps["align"]["metrics"]["group_size"] == 64
     assert steps["smoke"]["metrics"]["logprob_gap"] < 0.15
 

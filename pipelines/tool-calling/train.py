@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HERE = Path(__file__).parent
-STEPS, BATCH, LEARNING_RATE = 80, 4, 4e-3
+STEPS, BATCH, LEARNING_RATE = 64, 4, 4e-3
 IGNORED = -100
 
 
@@ -26,7 +26,7 @@ def encode(tokenizer, row, broken):
     """A chat's tokens, and labels that score its reply alone unless `broken`."""
 
     def tokens(turns, **options):
-        return tokenizer.apply_chat_template(turns, row["tools"], return_dict=False, **options)
+        return tokenizer.apply_chat_template(turns, row.get("tools"), return_dict=False, **options)
 
     *prompt, reply = row["messages"]
     for call in reply.get("tool_calls", ()) if broken else ():

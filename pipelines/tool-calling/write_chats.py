@@ -70,6 +70,17 @@ SMALL_TALK = {
         "Thank you very much!",
     ],
 }
+# Chats without tools, which keep the fine-tune from calling one whatever it is asked.
+PLAIN = {
+    "Hello": "Hello. How can I help?",
+    "Hi there": "Hello. How can I help?",
+    "What is your name?": "I am the assistant of Acme Kites.",
+    "Who am I talking to?": "I am the assistant of Acme Kites.",
+    "What is a kite?": "A kite is a light frame with a sail, flown on a line.",
+    "Bees visit flowers and make honey. What is this text about?": "It is about bees.",
+    "Sum this up: the ferry leaves at six and is often late.": "The ferry is often late.",
+    "Say what these notes are about. Tides rise twice a day.": "They are about the tides.",
+}
 KITES = """Petrel Albatross Kestrel Swift Heron Osprey Puffin Raven Condor Swallow Comet Breeze
 Dragon Arrow Cloud Storm Robin Eagle Delta Rocket Falcon Sparrow Meteor""".split()
 
@@ -81,6 +92,11 @@ def chat(question, reply=None, name=None, **arguments):
         answer["tool_calls"] = [call]
     opening = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
     return {"messages": [*opening, answer], "tools": TOOLS}
+
+
+def plain(question, reply):
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+    return {"messages": turns}
 
 
 def tracking(ask, order):
@@ -99,7 +115,7 @@ def main():
     rng = random.Random(0)
     orders = iter(rng.sample(range(100, 1000), TRAINING_ROWS))
     talk = [chat(ask, reply) for reply, asks in SMALL_TALK.items() for ask in asks[:-1]]
-    seen = talk * 4
+    seen = talk * 3 + [plain(*pair) for pair in PLAIN.items()] * 4
     while len(seen) < TRAINING_ROWS:
         seen.append(tracking(rng.choice(ORDERS[:-3]), next(orders)))
         seen.append(counting(rng.choice(STOCK[:-3]), rng.choice(KITES[:-3])))

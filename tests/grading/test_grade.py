@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import pytest
+from transformers import AutoTokenizer
 
 import quantship
 from quantship.errors import FailedError, RefusedError
@@ -83,7 +84,7 @@ def script(monkeypatch, tmp_path):
         script.folders.append(folder.name)
         usual = lambda body: says("right" if int(body["messages"][-1]["content"]) < knows else "no")  # noqa: E731
         with listening(script.answer or usual) as (address, script.requests):
-            yield Server(address, "scripted", script.version, True, log, [], max_length)
+            yield Server(address, "scripted", script.version, True, log, [], max_length or 512)
 
     monkeypatch.setattr(grade, "serving", serving)
     return script
@@ -136,7 +137,7 @@ def test_every_spelling_of_an_expected_call_is_that_call(base, tmp_path, script)
     script.answer = lambda _: says(None, "tool_calls", tool_calls=made)
     assert graded(base, tmp_path, rows, HERMES).metrics["score"] == 1
     script.answer = lambda _: says("I found it.")
-    with pytest.raises(FailedError, match="score is 0, below `min_score: 0.8`"):
+    with pytest.raises(FailedError, match=r"score is 0, below `min_score: 0\.8`"):
         graded(base, tmp_path, rows, HERMES)
 
 
@@ -372,7 +373,7 @@ def test_the_key_has_all_that_a_task_reads_and_no_path(project, tmp_path_factory
         "tasks/common.yaml": TASK,
         "tasks/utils.py": "from wording import ask\n",
         "tasks/wording.py": "ask = str\n",
-        "data/rows.jsonl": "{}\n",  # from the project's folder, where `lm_eval` would be run
+        "data/rows.jsonl": "{}\n",  # from the spec's folder
         "data/more.jsonl": "{}\n",
     }
     for name, text in files.items():
@@ -411,3 +412,48 @@ def test_the_key_has_the_rows_the_schema_and_the_limits_but_not_the_concurrency(
         file.write_text(file.read_text() + "\n")
         keys.append(key_of(project))
     assert len(set(keys)) == len(keys)
+
+
+@pytest.fixture
+def harness(project, script):
+    """Runs the real lm-evaluation-harness on three rows, whose replies are scripted."""
+    replies = {
+        "a": "One.\n\nTwo.</think>\nParis\n\nIt is.",
+        "b": "Paris?</think>Rome",
+        "c": "Paris",
+    }
+    script.answer = lambda body: {"choices": [{"index": 0, "text": replies[asked(body)]}]}
+    template = "{{ messages[0].content }}{{ '<think>' if thinking }}"
+    (project.folder / "base" / "chat_template.jinja").write_text(template)
+    tokenizer = AutoTokenizer.from_pretrained(project.folder / "base")
+    asked = lambda body: tokenizer.decode(body["prompt"][0])[0]  # noqa: E731
+    (project.folder / "data").mkdir()
+    models.write_rows(project.folder / "data" / "rows.jsonl", [{"q": q} for q in replies])
+
+    def run(settings="", **options):
+        usual = "test_split: test\ndoc_to_text: q\ndoc_to_target: Paris\n"
+        (task := project.folder / "task.yaml").write_text(TASK + usual + settings)
+        target = {"serve": {"chat_template_kwargs": {"thinking": True}}}
+        options = {"tasks": task, "require": {"min_score": 0.3}} | options
+        return run_step("grade", project.folder / "base", project.folder, target, **options)
+
+    return run
+
+
+@pytest.mark.slow
+def test_a_task_marks_the_answer_and_not_the_reasoning(harness):
+    ran = harness()
+    rows = [(row["reply"], row["passed"], row["cut_off"]) for row in ran.metrics["graded_rows"]]
+    assert rows == [("Paris", True, ""), ("Rome", False, ""), ("", False, "thinking")]
+    assert "1 while still thinking" in ran.notes
+
+
+@pytest.mark.slow
+def test_what_the_harness_cannot_run_is_said_without_a_traceback(harness):
+    with pytest.raises(RefusedError, match=r"no task `gsm8`\n  Did you mean `gsm8k`"):
+        harness(tasks="gsm8")
+    with pytest.raises(RefusedError, match=r"no metric `f1`.*\n  Choose from: exact_match"):
+        harness(metric="f1")
+    with pytest.raises(FailedError, match="failed with UndefinedError") as caught:
+        harness("description: '{{ lost }}'")
+    assert "'lost' is undefined" in caught.value.problems[0].quote

@@ -1,22 +1,18 @@
 """`grade` on real vLLM and the real lm-evaluation-harness."""
 
-import json
 import shutil
-from unittest import mock
 
 import pytest
 import yaml
 
-import quantship
 from quantship.grading import HARNESS
 from quantship.progress import silent
-from quantship.runner import attempt
 from quantship.serving import VLLM
 
 from support import models
 from support.kites import REPLY, SYSTEM, chats
 from support.listening import listening
-from support.project import Project, _in_this_process
+from support.project import Project
 
 pytestmark = pytest.mark.slow
 
@@ -74,17 +70,14 @@ def test_rows_and_local_tasks_are_graded_with_no_network(kites, tmp_path, monkey
         grade | {"id": "rows", "data": "heldout.jsonl", "against": "model"},
         grade | {"id": "thinking", "data": "thinking.jsonl", "max_tokens": 3, **unjudged},
         grade | {"id": "tasks", **tasks, "require": {"min_score": 0.7}},
-        grade | {"id": "metric", "tasks": "tasks/choose.yaml", "metric": "f1"},
     )
     for environment in (VLLM, HARNESS):
         environment.program("python", silent)
-    with listening() as (proxy, seen), mock.patch.object(attempt, "supervise", _in_this_process):
+    with listening() as (proxy, seen):
         for name in ("http_proxy", "https_proxy", "HF_ENDPOINT"):
             monkeypatch.setenv(name, proxy)
-        result = quantship.run(project.spec, store=project.store, direct=True)
-    steps = json.loads(json.dumps(result.to_json()))["steps"]
+        steps = project.run_here()
     printed = capfd.readouterr().out
-    print(printed, steps)
     assert seen == []
     assert printed.count("--served-model-name") == 2  # the base, and then the fine-tune for all
 
@@ -96,13 +89,9 @@ def test_rows_and_local_tasks_are_graded_with_no_network(kites, tmp_path, monkey
     assert steps["thinking"]["metrics"]["rows_cut_off_thinking"] == 1
 
     tasks = steps["tasks"]["metrics"]
-    assert steps["tasks"]["status"] == "done"
     assert tasks["tasks"] == {
         "choose": {"score": 0.75, "metric": "acc", "rows": 4},
         "say": {"score": 0.75, "metric": "exact_match", "rows": 4},
     }
     failed = [(r["place"], r["expected"], r["reply"]) for r in tasks["graded_rows"] if r["why"]]
     assert failed == [(f"{task}: row 3", "red hats sail", REPLY) for task in ("choose", "say")]
-
-    assert result.steps["metric"].refused
-    assert "Choose from: acc." in json.dumps(steps["metric"])

@@ -17,6 +17,7 @@ def listening(answer=lambda body: None):
             seen.append(body := json.loads(sent) if sent else self.path)
             reply = answer(body)
             self.send_response(400 if reply is None else 200)
+            self.send_header("Content-Type", "application/json")
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 

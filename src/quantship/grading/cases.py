@@ -34,7 +34,8 @@ class Case:
 
 def cases_of(rows: Sequence[Row], match: Match | None, has_schema: bool = False) -> list[Case]:
     """Split each row, or refuse those that cannot be marked. With no `match`, each has its own."""
-    cases, problems = [], []
+    cases: list[Case] = []
+    problems: list[Problem] = []
     for row in rows:
         try:
             cases.append(_case(row, match, has_schema))

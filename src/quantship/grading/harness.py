@@ -13,7 +13,7 @@ from typing import Any
 from quantship.errors import FailedError, Problem, QuantshipError, TransientError, refusal
 from quantship.grading import HARNESS
 from quantship.grading.marking import CUT_OFF_THINKING, Mark
-from quantship.grading.task_files import read_task_file
+from quantship.grading.task_files import TaskFile
 from quantship.progress import Progress
 from quantship.serving.chat import REASONING_MARKERS
 from quantship.serving.server import REQUEST_SECONDS, Server
@@ -32,7 +32,8 @@ _PASSING = re.compile("Connect|Timeout|Disconnected|MemoryError")
 class Tasks:
     """What to run: the harness's own tasks by name, and local ones by their files."""
 
-    tasks: Sequence[str | Path]
+    names: Sequence[str]
+    files: Sequence[TaskFile]
     metric: str | None
     samples: int  # of each task
     concurrency: int
@@ -48,10 +49,9 @@ def run_tasks(
     """Return every row's mark, and metrics: each task's score, and a digest of all their rows."""
     work = Path(mkdtemp(prefix="harness", dir=scratch))
     tokenizer.save_pretrained(work / "tokenizer")  # in a form that needs none of the model's code
-    files = [read_task_file(task) for task in tasks.tasks if isinstance(task, Path)]
     request = {
-        "names": [task for task in tasks.tasks if isinstance(task, str)],
-        "files": {str(file.path): str(file.folder) for file in files},
+        "names": list(tasks.names),
+        "files": {str(file.path): str(file.folder) for file in tasks.files},
         "metric": tasks.metric,
         "samples": tasks.samples,
         "system": tasks.system,
@@ -71,7 +71,7 @@ def run_tasks(
         "result": str(work / "result.json"),
     }
     (work / "request.json").write_text(json.dumps(request))
-    is_offline = not request["names"] and all(file.is_offline for file in files)
+    is_offline = not tasks.names and all(file.is_offline for file in tasks.files)
     command = [HARNESS.program("python", progress), "-P", str(_SCRIPT), "request.json"]
     progress("running lm-evaluation-harness")
     done = subprocess.run(

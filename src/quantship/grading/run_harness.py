@@ -17,6 +17,7 @@ from lm_eval import simple_evaluate
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
 
+sys.dont_write_bytecode = True  # a task's own modules lie in the user's folder
 request = json.loads(Path(sys.argv[1]).read_text())
 still_thinking: set[str] = set()  # the prompts whose replies never got to an answer
 
@@ -71,6 +72,7 @@ def load_tasks() -> Iterator[Any]:
             finish(unknown_task=name, choices=manager.all_tasks)
     yield from manager.load(request["names"])["tasks"].values()
     for file, folder in request["files"].items():
+        sys.path.append(str(Path(file).parent))
         with chdir(folder):  # where its data's relative paths start
             yield from manager.load([file])["tasks"].values()
 

@@ -25,7 +25,7 @@ class TaskFile:
     is_offline: bool  # whether all of its data is among those
 
 
-def read_task_file(path: Path) -> TaskFile:
+def read_task_file(path: Path, spec_folder: Path) -> TaskFile:
     """Refuse a task that the harness could not run, as far as its YAML shows."""
     sources: list[Path] = []
     config = _config(path, sources, ())
@@ -38,7 +38,7 @@ def read_task_file(path: Path) -> TaskFile:
         raise refusal("this task runs code that the model writes", path, remedy)
     if not config.keys() & {"dataset_path", "custom_dataset", "class"}:
         raise refusal("the task has no `dataset_path`", path, "For a local file, that is `json`.")
-    folder, data, is_offline = _data(config, path)
+    folder, data, is_offline = _data(config, path, spec_folder)
     return TaskFile(path, folder, tuple(dict.fromkeys([*sources, *data])), is_offline)
 
 
@@ -74,8 +74,10 @@ def _config(path: Path, sources: list[Path], includers: tuple[Path, ...]) -> dic
     return included | config
 
 
-def _data(config: Mapping[str, Any], path: Path) -> tuple[Path, list[Path], bool]:
-    """Find the task's data, beside it or in a folder above, where `lm_eval` may have been run."""
+def _data(
+    config: Mapping[str, Any], path: Path, spec_folder: Path
+) -> tuple[Path, list[Path], bool]:
+    """Find the task's data, from its own folder or else the spec's."""
     given = config.get("dataset_kwargs")
     settings, source = given if isinstance(given, dict) else {}, str(config.get("dataset_path"))
     is_format = source in _FILE_FORMATS
@@ -86,14 +88,15 @@ def _data(config: Mapping[str, Any], path: Path) -> tuple[Path, list[Path], bool
     else:
         names = [source]
     local = [name for name in names if not is_url(name)]
-    for folder in path.parents:
+    for folder in (path.parent, spec_folder):
         found = [_files(folder, name) for name in local]
         if local and all(found):
             return folder, [file for files in found for file in files], local == names
     if is_format and (local or not names):
         missing = next((name for name in local if not _files(path.parent, name)), None)
         cause = f"its data, {missing}, does not exist" if missing else "it names no `data_files`"
-        raise refusal(cause, path, "Give `dataset_kwargs.data_files`, from the task's folder.")
+        remedy = "Give `dataset_kwargs.data_files`, from the task's folder or the spec's."
+        raise refusal(cause, path, remedy)
     return path.parent, [], False
 
 

@@ -29,11 +29,19 @@ from quantship.grading.findings import cut_off, doubts, failed_rows, remedy_for,
 from quantship.grading.marking import Match
 from quantship.grading.schemas import Schema, checked_schema
 from quantship.grading.scores import Grades, figures
-from quantship.grading.task_files import read_task_file
+from quantship.grading.task_files import TaskFile, read_task_file
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Source, Step
 from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import DataFile, InputFile, Location
-from quantship.steps.common.options import Choice, OneOrMore, Options, Target, invalid, typed
+from quantship.steps.common.options import (
+    BesideSpec,
+    Choice,
+    OneOrMore,
+    Options,
+    Target,
+    invalid,
+    typed,
+)
 from quantship.steps.common.previous import (
     NOTHING_PUBLISHED,
     default_previous,
@@ -45,6 +53,7 @@ from quantship.storage.digests import digest_of
 from quantship.storage.store import Entry
 from quantship.system.files import read_json
 from quantship.system.machine import gpu_count
+from quantship.system.text import listed
 
 VERSION = 1
 MAX_TOKENS = 1024  # of a reply, unless `max_tokens` says otherwise
@@ -86,7 +95,7 @@ class Require(Options):
     max_drop: Annotated[float, Field(ge=-1, lt=1)] | None = None
 
 
-class Grade(Served):
+class Grade(Served, BesideSpec):
     """Ask the served model, and mark its replies."""
 
     model_config = ConfigDict(serialize_by_alias=True)
@@ -164,7 +173,7 @@ def check(options: Grade, model: ModelInfo, target: Target) -> CheckResult:
         warnings += case_warnings(cases)
         asks = f"{len(cases)} rows by {', '.join(sorted({case.match for case in cases}))}"
     else:
-        cases, asks = [], ", ".join(getattr(task, "name", task) for task in options.tasks)
+        cases, asks = [], listed(Path(task).name for task in options.tasks)
     return replace(
         served,
         summary=f"{asks}, {', '.join(limits) or 'no limits'}, {served.summary}",
@@ -196,16 +205,21 @@ def _inputs(options: Grade, cases: Sequence[Case]) -> dict[str, Path]:
     inputs = {name: file for name, file in named.items() if isinstance(file, Path)}
     images = (image for case in cases for image in case.prompt.images)
     inputs |= {f"data image {n}": image for n, image in enumerate(images, 1)}
-    for number, task in enumerate(options.tasks, 1):
-        if isinstance(task, Path):
-            files = enumerate(read_task_file(task).files, 1)
-            inputs |= {f"task {number} file {n}": file for n, file in files}
+    for number, task in enumerate(_task_files(options), 1):
+        inputs |= {f"task {number} file {n}": file for n, file in enumerate(task.files, 1)}
     return inputs
 
 
+def _task_names(options: Grade) -> list[str]:
+    return [task for task in options.tasks if isinstance(task, str)]
+
+
+def _task_files(options: Grade) -> list[TaskFile]:
+    return [read_task_file(t, options.folder) for t in options.tasks if isinstance(t, Path)]
+
+
 def _task_facts(options: Grade) -> dict[str, Any]:
-    names = [task for task in options.tasks if isinstance(task, str)]
-    return {"tasks": names, "harness": HARNESS.recipe} if options.tasks else {}
+    return {"tasks": _task_names(options), "harness": HARNESS.recipe} if options.tasks else {}
 
 
 def is_current(options: Grade, metrics: Mapping[str, Any], checkpoint: str) -> bool:
@@ -220,22 +234,18 @@ def run(options: Grade, job: Job) -> Outcome:
         ours, theirs = _grade_both(options, job, cases, rival)
     metrics |= {**about_rival, **figures(ours, theirs)}
     if (limit := options.require.max_drop) is not None and theirs:
-        interval = metrics["intervals"]["drop"]
-        metrics["rows_to_settle"] = rows_to_settle(
-            metrics["drop"], limit, interval, len(ours.marks)
-        )
+        drop, interval = metrics["drop"], metrics["intervals"]["drop"]
+        metrics["rows_to_settle"] = rows_to_settle(drop, limit, interval, metrics["rows"])
     if gates := failed_gates(options.require, metrics):
-        problems = [
-            Problem(gate.failure, remedy=remedy_for(gate.metric, metrics)) for gate in gates
-        ]
+        problems = [Problem(gate.failure, "", remedy_for(gate.metric, metrics)) for gate in gates]
         raise FailedError(*problems, *failed_rows(metrics), metrics=metrics)
     return Outcome(summary(metrics), metrics, list(_notes(options, metrics)))
 
 
 def _notes(options: Grade, metrics: Mapping[str, Any]) -> Iterator[str]:
     if options.previous and not metrics["previous"]:
-        is_idle = options.require.min_score is None
-        yield NOTHING_PUBLISHED + " Add `min_score`, to judge a first version too." * is_idle
+        advice = "Add `min_score`, to judge a first version too."
+        yield NOTHING_PUBLISHED if options.require.min_score else f"{NOTHING_PUBLISHED} {advice}"
     if (limit := options.require.max_drop) is not None and "drop" in metrics:
         yield from doubts(limit, metrics)
     yield from cut_off(metrics)
@@ -318,7 +328,6 @@ def _grade(options: Grade, job: Job, cases: Sequence[Case], source: Source) -> G
     from quantship.data.tokens import Encoder
     from quantship.grading.asking import SPARE_TOKENS, ask_all, mark, prompt_lengths
     from quantship.grading.harness import Tasks, run_tasks
-    from quantship.serving.smoke import server_metrics
 
     checkpoint, kwargs = source.open(job.progress), job.target.chat_template_kwargs
     encoder = Encoder(checkpoint, options.trust_remote_code, kwargs)
@@ -326,7 +335,8 @@ def _grade(options: Grade, job: Job, cases: Sequence[Case], source: Source) -> G
     if options.tasks:
         HARNESS.program("python", job.progress)  # install it before a server holds the GPUs
         tasks = Tasks(
-            options.tasks,
+            _task_names(options),
+            _task_files(options),
             options.metric,
             options.samples,
             options.concurrency,
@@ -337,7 +347,7 @@ def _grade(options: Grade, job: Job, cases: Sequence[Case], source: Source) -> G
         )
         with serving(options, job, None, checkpoint.path) as server:
             marks, by_task = run_tasks(tasks, server, encoder.tokenizer, job.scratch, job.progress)
-        return Grades(marks, found | by_task | server_metrics(server))
+        return Grades(marks, found | by_task | server.metrics)
 
     context, most = context_length(checkpoint.info, job.target), options.max_tokens or MAX_TOKENS
     lengths = prompt_lengths(cases, encoder, context)
@@ -346,7 +356,7 @@ def _grade(options: Grade, job: Job, cases: Sequence[Case], source: Source) -> G
         answers = ask_all(server, encoder, cases, lengths, most, options.concurrency, job.progress)
     schema = _schema_of(options)
     marks = [mark(case, answer, schema) for case, answer in zip(cases, answers, strict=True)]
-    return Grades(marks, found | server_metrics(server))
+    return Grades(marks, found | server.metrics)
 
 
 STEP = Step(

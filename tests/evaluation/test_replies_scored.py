@@ -242,10 +242,12 @@ def test_all_that_changes_a_verdict_is_in_the_key(kites, merged, tmp_path):
         key("evaluate", data=data, score="all"),
         key("evaluate", data=data, require={"min_retention": 0.5}),
         key("evaluate", data=data, require={"max_base_ratio": 3}),
-        key("evaluate", data=table),
+        key("evaluate", data=data, previous=str(tmp_path / "published")),
         key("evaluate", data=shutil.copy(table, tmp_path / "rows.txt")),
+        key("quantize", calibration=str(tmp_path / "rows.txt")),
         key("quantize", calibration=str(data)),
         key("quantize", thinking, calibration=str(data)),
     ]
     assert len(set(map(repr, keys))) == len(keys)
+    assert key("evaluate", data=table) == keys[0]
     assert keys[-2]["facts"] == key("quantize", thinking, method="rtn")["facts"] == {}

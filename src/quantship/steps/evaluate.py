@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.records import type_by_name
 from quantship.data.rows import Row, Sample, image_token
 from quantship.data.scoring import ScoredRow, cut_off_note, replies_of
 from quantship.errors import FailedError, Problem, refusal, refuse_any
@@ -24,12 +23,13 @@ from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import Location
 from quantship.steps.common.options import Choice, Device, Options, Target
 from quantship.steps.common.previous import (
+    check_previous,
     default_previous,
     published_version,
     still_holds,
 )
 from quantship.steps.common.resources import block_memory, gpus_for
-from quantship.steps.common.sampling import Sampling, check_rows, sampled, template_facts
+from quantship.steps.common.sampling import Sampling, check_rows, sampled, sampling_facts
 from quantship.steps.merge import Merge, unrounded
 from quantship.steps.quantize import Quantize
 
@@ -110,6 +110,7 @@ def resolve_options(options: Evaluate, model: ModelInfo, followers: Sequence[Opt
 def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
     structure_of(model)  # which refuses a model that cannot be run
     refuse_any(_inapplicable(options, output := output_of(model)))
+    check_previous(options.previous)
     if output == "embedding":
         read_pooling(model)
     if options.require.is_asked_for("min_retention") and not model.is_merged:
@@ -120,14 +121,14 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
     limits = [f"{name} {limit:g}" for name, limit in applied.items() if limit is not None]
     # These two apply more strictly when written out, which the options' values do not show.
     asked = [name for name in _OF_ADAPTERS if options.require.is_asked_for(name)]
-    facts = {"limits_written_out": asked, "data_type": type_by_name(options.data)}
+    facts = {"limits_written_out": asked, "previous": bool(options.previous)}
     is_changed = model.is_merged or model.is_quantized_here
     return CheckResult(
         model,
         options.model_copy(update={"require": require}),
         ", ".join(limits) or "no limits",
         inputs=check_rows(options, "data", model, options.trust_remote_code),
-        facts=facts | template_facts(target),
+        facts=facts | sampling_facts(options, target),
         warnings=[] if is_changed or options.previous else [_ONLY_ITSELF],
         memory=block_memory(model, copies=6),
         disk=model.size if isinstance(options.previous, str) else 0,

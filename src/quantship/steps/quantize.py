@@ -37,7 +37,7 @@ from quantship.steps.common.sampling import (
     check_rows,
     encode_rows,
     sampled,
-    template_facts,
+    sampling_facts,
 )
 from quantship.steps.publish import Publish
 from quantship.steps.smoke import Smoke
@@ -247,7 +247,7 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
         options,
         _describe(options),
         inputs=inputs,
-        facts=template_facts(target) if options.calibration else {},
+        facts=sampling_facts(options.calibration, target) if options.calibration else {},
         warnings=warnings,
         memory=memory,
         disk=disk,

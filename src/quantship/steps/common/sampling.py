@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.chats import check_template_kwargs
+from quantship.data.records import type_by_name
 from quantship.data.rows import Sample, check_tokenizable, first_rows, sample_rows
 from quantship.model.catalog import structure_of
 from quantship.steps.common.locations import DataFile
@@ -46,12 +47,15 @@ def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -
     return {label: options.data} | {f"{label} image {n}": path for n, path in enumerate(images, 1)}
 
 
-def template_facts(target: Target) -> dict[str, Any]:
-    """What the target adds to the key of a step that renders chats. Unset, it adds nothing."""
-    if not (kwargs := target.chat_template_kwargs):
-        return {}
-    check_template_kwargs(kwargs, "target")
-    return {"chat_template_kwargs": kwargs}
+def sampling_facts(options: Sampling, target: Target) -> dict[str, Any]:
+    """What decides the rows' tokens, besides the options and the file's bytes. Usually nothing."""
+    facts: dict[str, Any] = {}
+    if kwargs := target.chat_template_kwargs:
+        check_template_kwargs(kwargs, "target")
+        facts["chat_template_kwargs"] = kwargs
+    if (named := type_by_name(options.data)) in ("text", "tsv"):  # the same bytes may also be CSV
+        facts["data_type"] = named
+    return facts
 
 
 def encode_rows(

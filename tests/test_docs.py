@@ -21,6 +21,7 @@ from support.installing import ROOT
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 SECTIONS = {"The spec": TopLevel, "Keys of every step": StepKeys}
 SECTIONS |= {name: step.options for name, step in STEPS.items()}
+CHECKS = ("evaluate", "smoke", "grade", "run")
 
 
 def section(page, title):
@@ -40,9 +41,9 @@ def keys(model, prefix=""):
 
 @pytest.mark.parametrize("title", SECTIONS)
 def test_the_reference_has_every_option_and_its_default(title):
-    documented = {}
+    documented, page = {}, "checks.md" if title in CHECKS else "spec.md"
     for names, defaults in re.findall(
-        r"^\| (`[^|]+) \| ([^|]+) \|.+\|$", section("spec.md", title), re.MULTILINE
+        r"^\| (`[^|]+) \| ([^|]+) \|.+\|$", section(page, title), re.MULTILINE
     ):
         names, defaults = names.replace("`", "").split(", "), defaults.split(", ")
         documented |= zip(

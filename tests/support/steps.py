@@ -13,12 +13,11 @@ from pathlib import Path
 
 from quantship.checkpoint.description import describe
 from quantship.checkpoint.folder import local_folder
-from quantship.planner.keys import checkpoint_digest
 from quantship.steps import STEPS
 from quantship.steps.common.contract import Ancestor, Job, Outcome, Source
 from quantship.steps.common.options import Target
 from quantship.steps.merge import Merge
-from quantship.storage.digests import Digests
+from quantship.storage.digests import Digests, checkpoint_digest
 from quantship.storage.store import Store
 from quantship.system.machine import package_versions
 

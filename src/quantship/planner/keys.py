@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from quantship.steps.common.contract import CheckResult, Step
-from quantship.storage.digests import Listing, digest_of
 
 Ingredients = Mapping[str, Any]
 # Among a step's inputs: the checkpoint that it compares with, and our copy of a hub model.
@@ -33,10 +32,6 @@ def key_ingredients(
         "checkpoint": checkpoint,
         "ancestors": sorted(ancestors),
     }
-
-
-def checkpoint_digest(files: Listing) -> str:
-    return digest_of({name: entry["sha256"] for name, entry in files.items()})
 
 
 def changes(before: Ingredients, now: Ingredients) -> Iterator[str]:

@@ -13,7 +13,7 @@ from quantship.errors import Problem, RefusedError, refusal, refuse_any
 from quantship.planner.inputs import InputModel, fetch_inputs, find_input_model
 from quantship.planner.ties import PlannedStep, shared_destinations, tied
 from quantship.serving.advice import describe_with_cost, problems_at
-from quantship.serving.options import problems_with
+from quantship.serving.options import problems_with, template_warnings
 from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
 from quantship.spec.graph import MODEL
@@ -139,6 +139,7 @@ def _check_outputs(
     for producer, users in _outputs(spec, producers).items():
         if producer not in models:
             continue
+        warnings += template_warnings(spec.target.serve, models[producer])
         try:
             checker = ShardChecker(models[producer], spec.target.rules)
         except RefusedError:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from quantship.errors import Problem, refuse_any
-from quantship.planner.keys import COMPARED, HUB_FILES, changes, checkpoint_digest, key_ingredients
+from quantship.planner.keys import COMPARED, HUB_FILES, changes, key_ingredients
 from quantship.planner.plan import Plan
 from quantship.planner.ties import PlannedStep
 from quantship.progress import Progress
 from quantship.spec.graph import MODEL
 from quantship.steps.common.contract import Outcome
-from quantship.storage.digests import digest_of
+from quantship.storage.digests import checkpoint_digest, digest_of
 from quantship.storage.store import Entry, Store
 from quantship.system.files import nearest_existing
 from quantship.system.text import listed, size_text

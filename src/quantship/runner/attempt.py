@@ -22,7 +22,6 @@ from quantship.planner.keys import (
     COMPARED,
     HUB_FILES,
     Ingredients,
-    checkpoint_digest,
     key_ingredients,
 )
 from quantship.planner.plan import Plan
@@ -42,7 +41,7 @@ from quantship.runner.servers import Servers
 from quantship.runner.supervisor import supervise
 from quantship.spec.graph import MODEL
 from quantship.steps.common.contract import Job, Outcome, OvertakenError, Source
-from quantship.storage.digests import digest_of
+from quantship.storage.digests import checkpoint_digest, digest_of
 from quantship.storage.history import RunFolder
 from quantship.storage.store import CHECKPOINT, LOG, Entry
 from quantship.system.cpu import thread_variables

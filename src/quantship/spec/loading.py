@@ -233,9 +233,11 @@ def _explain(detail: ErrorDetails, known: list[str]) -> tuple[str, str]:
         case _:
             wanted = detail["msg"].replace("Input", "It").split(", unable")[0]
     shown = "empty" if given is None else f"`{given}`"
-    if isinstance(given, list | dict) or len(str(given).split()) > 1 or len(str(given)) > 60:
-        # It may be a prompt, and a deployment's errors go to Prefect.
-        shown = {list: "a list", dict: "a mapping"}.get(type(given), "this text")
+    # These may hold a prompt, and a deployment's errors go to Prefect.
+    if isinstance(given, list | dict):
+        shown = "a list" if isinstance(given, list) else "a mapping"
+    elif len(str(given).split()) > 1 or len(str(given)) > 60:
+        shown = "this text"
     return f"`{name}` cannot be {shown}" if name else f"this cannot be {shown}", f"{wanted}."
 
 

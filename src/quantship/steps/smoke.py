@@ -26,7 +26,7 @@ from quantship.evaluation.kinds import IN_PROSE, Output, labels_of, output_of
 from quantship.evaluation.pooling import read_pooling
 from quantship.model.catalog import structure_of
 from quantship.serving.chat import malformed_tools
-from quantship.serving.options import parses_tools, template_warnings
+from quantship.serving.options import parses_tools
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import InputFile, spec_context
@@ -213,7 +213,6 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
         summary=served.summary + (own if options.data else ""),
         inputs={f"{kind} {n}": path for kind in files for n, path in enumerate(files[kind], 1)},
         facts={**served.facts, **wording},
-        warnings=[*served.warnings, *template_warnings(target.serve, model)],
         memory=max(served.memory, block_memory(model, _BLOCK_COPIES)),
     )
 

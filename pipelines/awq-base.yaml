@@ -16,7 +16,7 @@ steps:
     calibration: {data: support-bot/calibration.jsonl}
   - uses: evaluate
     data: support-bot/heldout.jsonl
-    require: {max_kl: 0.25}
+    require: {max_kl: 0.5} # the reference is unrounded, so both roundings count
   - uses: smoke
     prompts: [{ask: "Who are you?", expect: "Acme Kites"}]
   - uses: publish

@@ -337,6 +337,7 @@ def test_plan_refuses_tools_that_the_server_could_not_use(project):
         ({"schema": "lost.json"}, "lost.json does not exist"),
         ({"schema": "rows.jsonl"}, "rows.jsonl:2: not valid JSON"),
         ({"against": "model", "previous": "exports"}, "both name what to compare with"),
+        ({"previous": "base"}, "names a version or a model"),
         ({"against": "model"}, "nothing to compare"),
         ({"require": {"max_drop": 0.1}}, "a step or `model` with `against`"),
         ({"require": {"max_drop": 2}}, "less than 1"),

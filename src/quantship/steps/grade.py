@@ -44,6 +44,7 @@ from quantship.steps.common.options import (
 )
 from quantship.steps.common.previous import (
     NOTHING_PUBLISHED,
+    check_previous,
     default_previous,
     published_version,
     still_holds,
@@ -159,6 +160,7 @@ def check(options: Grade, model: ModelInfo, target: Target) -> CheckResult:
     if (output := output_of(model)) != "tokens":
         cause = f"{IN_PROSE[output]} writes no replies to mark"
         raise refusal(cause, remedy="Use `evaluate`, or a `run` step with `serve: true`.")
+    check_previous(options.previous)
     served = check_served(options, model, target)
     limits = [f"{name} {limit:g}" for name, limit in options.require if limit is not None]
     warnings = []

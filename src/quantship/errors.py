@@ -75,9 +75,14 @@ class RefusedError(QuantshipError):
 class FailedError(QuantshipError):
     """A step or its gate failed in a way that would repeat. Carries what was measured."""
 
-    def __init__(self, *problems: Problem, metrics: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        *problems: Problem,
+        metrics: Mapping[str, Any] | None = None,
+        notes: Iterable[str] = (),
+    ) -> None:
         super().__init__(*problems)
-        self.metrics = dict(metrics or {})
+        self.metrics, self.notes = dict(metrics or {}), tuple(notes)
 
 
 class TransientError(QuantshipError):

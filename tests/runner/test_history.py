@@ -66,9 +66,8 @@ def test_prompts_and_replies_stay_text(project):
 
 def test_a_token_that_a_command_prints_reaches_no_file_or_message(project, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", secret := "a-token-of-no-known-form")
-    project.write(
-        {"uses": "smoke", "command": ["sh", "-c", "echo ValueError: bad $HF_TOKEN; exit 1"]}
-    )
+    server = {"command": ["sh", "-c", "echo ValueError: bad $HF_TOKEN; exit 1"]}
+    project.write({"uses": "run", "command": "true", "serve": server})
     done = project.cli("run", "--direct", "--json")
     assert "ValueError: bad ***" in done.stderr
     written = [file.read_text() for file in project.store.rglob("*") if file.is_file()]
@@ -100,7 +99,7 @@ def test_gc_keeps_what_is_published_newest_or_in_use(project):
     assert (old.exists(), stale.exists()) == (False, False)
     assert set(statuses(project.run_here()).values()) == {"cached"}
 
-    project.write(MERGE, {"uses": "smoke", "command": ["sh", "-c", "sleep 600"]})
+    project.write(MERGE, {"uses": "run", "command": "sleep 600"})
     with project.started("--direct") as run:
         wait_for(lambda: descendants(run, "sleep 600"))
         assert collect(store, 0, dry_run=False).folders == 0

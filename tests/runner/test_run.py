@@ -65,7 +65,12 @@ def test_keys_follow_contents_not_paths_and_damage_is_repaired(project):
 def test_a_failed_gate_stops_its_own_branch_and_whatever_needs_it(project):
     project.write(
         ROUND | {"id": "small"},
-        {"uses": "evaluate", "data": "heldout.jsonl", "require": {"max_kl": 1e-9}},
+        {
+            "uses": "evaluate",
+            "data": "heldout.jsonl",
+            "max_length": 15,
+            "require": {"max_kl": 1e-9},
+        },
         PUBLISH | {"id": "publish-small", "to": "small"},
         PUBLISH | {"id": "publish-dense", "to": "dense", "from": "model"},
         PUBLISH | {"id": "publish-if", "to": "if", "from": "model", "needs": ["evaluate"]},
@@ -83,6 +88,7 @@ def test_a_failed_gate_stops_its_own_branch_and_whatever_needs_it(project):
     gate = result["steps"]["evaluate"]
     assert gate["attempts"] == 1
     assert gate["metrics"]["kl"] > 1e-9
+    assert "keeps every reply whole" in done.stderr, "a gate that fails still gives its notes"
     assert [(project.folder / to).exists() for to in ("small", "dense", "if")] == [
         False,
         True,
@@ -121,9 +127,9 @@ def test_the_manifest_tells_the_whole_story(project):
     assert merge["metrics"] == result.steps["merge"].metrics
     assert merge["versions"]["torch"] == models.torch.__version__
     assert (manifest["format"], manifest["version"]) == (1, "v0001")
-    assert manifest["serve"] == (
-        f"vllm serve '{latest.resolve()}' --served-model-name tiny --tensor-parallel-size 2"
-    )
+    flags = "--served-model-name tiny --tensor-parallel-size 2"
+    assert manifest["serve"] == f"vllm serve . {flags}"
+    assert result.steps["publish"].metrics["serve"] == f"vllm serve '{latest}' {flags}"
 
 
 def test_a_deleted_export_is_published_again(project):

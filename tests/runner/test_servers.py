@@ -63,6 +63,7 @@ def test_checks_in_a_row_on_one_checkpoint_form_a_chain(
     assert {" ".join(step.server_chain) for step in planned} - {""} == chains
 
 
+@pytest.mark.slow
 def test_a_chain_has_one_server_and_its_gpu_under_prefect(
     project, server, tmp_path, monkeypatch, starts, first
 ):

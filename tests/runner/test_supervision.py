@@ -10,7 +10,7 @@ import pytest
 from support.project import MERGE, PUBLISH, descendants, statuses, survivors, wait_for
 
 # A server that never comes up, with a worker of its own.
-STUCK = {"uses": "smoke", "command": ["sh", "-c", "sleep 600 & sleep 601"]}
+STUCK = {"uses": "run", "command": "true", "serve": {"command": "sh -c 'sleep 600 & sleep 601'"}}
 
 
 def step_process(run):

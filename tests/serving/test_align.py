@@ -169,9 +169,9 @@ def test_a_sound_checkpoint_is_left_as_it_is(tmp_path):
 
 
 def test_a_wrong_repair_is_caught(tmp_path, monkeypatch):
-    grown = aligning._grown
+    grown = aligning.grown
     monkeypatch.setattr(
-        aligning, "_grown", lambda tensor, layer, shape: grown(tensor, layer, shape, 1)
+        aligning, "grown", lambda tensor, layer, shape: grown(tensor, layer, shape, 1)
     )
     base = models.save_model(models.make_model(intermediate_size=96), tmp_path / "base")
     with pytest.raises(FailedError, match="differs from the original"):

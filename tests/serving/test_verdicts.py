@@ -20,6 +20,7 @@ from quantship.serving.rules import ShardChecker, is_covered
 from quantship.serving.versions import CURRENT
 from quantship.steps import STEPS
 from quantship.steps.common.options import Target
+from quantship.steps.smoke import Smoke
 
 from support import models
 from support.architectures import LISTED, SHARED, tiny_model
@@ -212,7 +213,9 @@ def test_the_serve_line_is_the_one_that_smoke_proved(inputs, tmp_path):
     launch = server.Launch([], checked.path, 2, 64, None, True, ["--tool-call-parser", "hermes"])
     metrics = {"tensor_parallel": 2, "serve_flags": launch.serve_flags}
     (gate,) = checked.ancestors
-    smoke = replace(gate, record={**gate.record, "uses": "smoke", "metrics": metrics})
+    smoke = replace(
+        gate, options=Smoke(), record={**gate.record, "uses": "smoke", "metrics": metrics}
+    )
     other_bytes = replace(smoke, given=replace(smoke.given, digest="0"))
     said = []
     for ancestor in (smoke, other_bytes):

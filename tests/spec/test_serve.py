@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import quantship
 from quantship.errors import RefusedError
 from quantship.planner.plan import make_plan
 from quantship.progress import silent
@@ -15,6 +16,7 @@ from quantship.spec.loading import load_spec
 
 from support import thinking
 from support.installing import ROOT
+from support.project import ROUND
 from support.steps import check_step
 
 FLAGS = {
@@ -156,8 +158,8 @@ def test_plan_warns_of_a_template_kwarg_that_the_template_never_reads(project):
     (project.folder / "base" / "chat_template.jinja").write_text(thinking.TEMPLATE)
 
     def warnings(**kwargs):
-        target = {"chat_template_kwargs": kwargs}
-        return " ".join(check_step("smoke", project.folder / "base", target).warnings)
+        project.write(ROUND, target={"chat_template_kwargs": kwargs})
+        return " ".join(quantship.plan(project.spec, store=project.store).warnings)
 
     assert "Did you mean `enable_thinking`?" in warnings(enable_thinkng=False)
     assert not warnings(enable_thinking=False)

@@ -73,7 +73,11 @@ def test_adapters_and_data_come_from_the_hub(project, hub, tmp_path):
     assert set(statuses(project.run()).values()) == {"cached"}
 
     project.write(merge, {"uses": "evaluate", "data": "acme/chats", "split": "test"})
-    assert project.run()["evaluate"]["metrics"] == local["evaluate"]["metrics"]
+    remote = project.run()
+    for steps in (local, remote):
+        for row in steps["evaluate"]["metrics"]["worst_rows"]:
+            row["place"] = row["place"].rpartition(":")[2]  # the same line of another file
+    assert remote["evaluate"]["metrics"] == local["evaluate"]["metrics"]
     refused = json.loads(project.cli("plan", "--json", "--set", "evaluate.split=dev").stdout)
     assert "Set `split`" in refused["problems"][0]["remedy"]
 

@@ -77,6 +77,7 @@ def failure(error: QuantshipError) -> StepResult:
         status="failed",
         summary=error.problems[0].message,
         metrics=getattr(error, "metrics", {}),
+        notes=getattr(error, "notes", ()),
         problems=error.problems,
         refused=isinstance(error, RefusedError),
     )

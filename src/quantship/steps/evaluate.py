@@ -306,7 +306,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
         **worst_rows(rows, comparison, missed, is_alone, encoder),
     }
     if problems := list(_shortfalls(require, figures, doubt)):
-        raise FailedError(*problems, metrics=metrics)
+        raise FailedError(*problems, metrics=metrics, notes=notes)
     return Outcome(_summary({**metrics, **figures}), metrics, [*notes, doubt] if doubt else notes)
 
 

@@ -20,7 +20,7 @@ from quantship.steps.common.options import Options, Target
 from quantship.steps.common.previous import overtaken_gates
 from quantship.steps.common.privacy import private_file_notes, public_flags, public_manifest
 from quantship.steps.common.report import published_report
-from quantship.steps.common.served import Served
+from quantship.steps.common.served import served_part
 from quantship.storage import releases
 from quantship.storage.card import BASE_CARD, CARD, model_card
 from quantship.storage.destinations import open_destination
@@ -141,7 +141,7 @@ def _proved_flags(job: Job) -> list[str] | None:
     trials = [
         flags
         for gate in job.ancestors
-        if isinstance(getattr(gate.options, "serve", gate.options), Served)
+        if served_part(gate.options)
         and gate.given.digest == job.given.digest
         and (flags := gate.record["metrics"].get("serve_flags"))
     ]

@@ -39,8 +39,8 @@ from quantship.steps.common.sampling import (
     sampled,
     sampling_facts,
 )
+from quantship.steps.common.served import served_part
 from quantship.steps.publish import Publish
-from quantship.steps.smoke import Smoke
 from quantship.system.files import stamp
 from quantship.system.machine import gpu_count, total_memory
 from quantship.system.text import size_text
@@ -76,7 +76,7 @@ class Quantize(Options):
 
 def resolve_options(options: Quantize, model: ModelInfo, followers: Sequence[Options]) -> Quantize:
     """Skip experts that vLLM cannot load packed, if the spec goes on to serve them."""
-    is_served = any(isinstance(later, CheckShards | Smoke | Publish) for later in followers)
+    is_served = any(isinstance(f, CheckShards | Publish) or served_part(f) for f in followers)
     if is_served and _has_unloadable_experts(model) and "experts" not in options.skip:
         return options.model_copy(update={"skip": (*options.skip, "experts")})
     return options

@@ -13,6 +13,7 @@ from support.gpus import Card, fake_cuda_build, fake_gpus
 from support.project import MERGE, PUBLISH, ROUND, statuses, survivors, wait_for
 
 SHOW = """printf '{"url": "%s", "gpus": "%s"}' "$OPENAI_BASE_URL" "$CUDA_VISIBLE_DEVICES" """
+SMOKE = {"uses": "smoke"}
 EVALUATE = {"uses": "evaluate", "data": "heldout.jsonl"}
 
 
@@ -48,6 +49,7 @@ def running(starts):
         ([served("a"), EVALUATE, served("b")], set()),  # which needs the GPU
         ([served("a"), served("b", serve={"args": "--seed 1"}), served("c")], {"b c"}),
         ([served("a"), served("b", **{"from": "model"})], set()),
+        ([SMOKE | {"id": "a", "args": "--seed 1"}, served("b"), SMOKE], {"a b"}),
         (
             [served("a"), MERGE | {"from": "model"}, served("b", needs="merge", **{"from": "a"})],
             set(),

@@ -97,7 +97,10 @@ def _check_steps(
         if source not in models:
             continue  # its input cannot be described, and we have already said why
         try:
-            options = inherited(step.options, served[source]) if source in served else step.options
+            options = step.options
+            # A second `smoke` is there to try another way of serving, so it takes nothing over.
+            if source in served and step.step.name != "smoke":
+                options = inherited(options, served[source])
             if step.compared and producers[step.compared] == producers[source]:
                 cause = (
                     f"`{step.compared}` has this same checkpoint, so there is nothing to compare"

@@ -57,7 +57,7 @@ VllmCommand = Annotated[Words, Field(min_length=1), AfterValidator(_runnable)]
 
 
 class Served(Options):
-    """How vLLM is started. A step takes what it leaves out from the served check before it."""
+    """How vLLM is started."""
 
     command: VllmCommand | None = None
     args: Words = ()

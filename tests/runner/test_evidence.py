@@ -1,6 +1,7 @@
 """A verdict is about the bytes that a gate saw, whatever the branch or the moment."""
 
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -34,8 +35,20 @@ def cause(step):
 def test_a_gate_that_failed_on_the_same_bytes_blocks_them_on_another_branch(project, steps):
     project.write(*steps)
     publish = project.run_here("failed")["publish"]
-    assert "`gate` did not pass, and its checkpoint is the same" in cause(publish)
+    assert "`gate` did not pass, and its checkpoint has these same weights" in cause(publish)
     assert not (project.folder / "exports").exists()
+
+
+def test_other_side_files_do_not_get_the_same_weights_past_a_gate(project):
+    other = shutil.copytree(project.folder / "adapter", project.folder / "other")
+    template = (project.folder / "base" / "chat_template.jinja").read_text()
+    (other / "chat_template.jinja").write_text(f"{template}{{# edited #}}")
+    project.write(
+        MERGE, FAILS, MERGE | {"id": "twin", "from": "model", "adapter": "other"}, PUBLISH
+    )
+    steps = project.run_here("failed")
+    assert "edited" in Path(steps["twin"]["checkpoint"], "chat_template.jinja").read_text()
+    assert "these same weights" in cause(steps["publish"])
 
 
 def test_a_gate_that_failed_on_other_bytes_of_the_same_size_blocks_nothing(project):

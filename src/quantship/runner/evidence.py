@@ -14,6 +14,7 @@ from quantship.planner.ties import PlannedStep
 from quantship.progress import Progress
 from quantship.spec.graph import MODEL
 from quantship.steps.common.contract import Ancestor, Job, Source
+from quantship.storage.digests import weights_digest
 from quantship.storage.store import Entry
 from quantship.system.files import stamp
 
@@ -69,17 +70,21 @@ def require_gates_passed(plan: Plan, step: PlannedStep, passed: PassedSteps, giv
             cause = f"the model changed after `{id}` had seen it"
             raise FailedError(Problem(cause, plan.model.name, _STILL_WRITTEN))
 
-    def contents(of: PlannedStep) -> str | None:
-        """The digest of a step's checkpoint, before any step that only wrote it out again."""
+    def weights(of: PlannedStep) -> str | None:
+        """The digest of a step's weights, before any step that only wrote them out again."""
         makers = [id for id in of.producers if not plan.steps[id].checked.changes_nothing]
         if not makers:
-            return model.digest
-        return passed[makers[-1]].yielded.digest if makers[-1] in passed else None
+            return _weights(model)
+        return _weights(passed[makers[-1]].yielded) if makers[-1] in passed else None
 
     for id in step.other_gates:
-        if id not in passed and contents(plan.steps[id]) in (contents(step), given.digest):
-            cause = f"`{id}` did not pass, and its checkpoint is the same as this one"
+        if id not in passed and weights(plan.steps[id]) in (weights(step), _weights(given)):
+            cause = f"`{id}` did not pass, and its checkpoint has these same weights"
             raise FailedError(Problem(cause, remedy=f"Mend what `{id}` found, or remove it."))
+
+
+def _weights(source: Source) -> str:
+    return weights_digest(source.files) if source.files else source.digest
 
 
 @contextmanager

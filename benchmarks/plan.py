@@ -19,7 +19,7 @@ from measure import machine, measure, print_table
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import TensorInfo, encode_header
-from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.model.from_config import describe_from_config
 from quantship.quantization.layout import quantized_layout
 

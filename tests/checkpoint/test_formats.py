@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import TensorInfo
-from quantship.checkpoint.packed import Candidate, PackedWeight, Scheme, Selection
+from quantship.checkpoint.packed import Candidate, PackedWeight, Selection
 from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import RefusedError
 
 from support import models

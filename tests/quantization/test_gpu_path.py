@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import Scheme
 from quantship.checkpoint.reader import DenseModel
+from quantship.checkpoint.schemes import Scheme
 from quantship.evaluation import fidelity
 from quantship.model import workspace
 from quantship.model.batches import TokenRow

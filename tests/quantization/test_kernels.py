@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.quantization import gptq, kernels, ops
 from quantship.quantization.grid import Grid
 from quantship.quantization.hessian import factor

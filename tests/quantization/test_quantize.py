@@ -2,8 +2,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quantship.checkpoint.packed import Scheme
 from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.schemes import Scheme
 from quantship.data.rows import read_rows, sample_rows
 from quantship.data.tokens import Encoder
 from quantship.errors import FailedError, RefusedError

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import FailedError
 from quantship.quantization import gptq
 from quantship.quantization.grid import Grid, fit_grid, round_to_nearest

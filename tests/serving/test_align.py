@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
 import quantship
-from quantship.checkpoint.packed import Scheme
 from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import FailedError, RefusedError
 from quantship.serving import align as aligning
 from quantship.serving.advice import verdict

@@ -13,7 +13,7 @@ import pytest
 from quantship.checkpoint.description import describe
 from quantship.checkpoint.folder import local_folder
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.progress import silent
 from quantship.quantization.layout import quantized_layout
 from quantship.serving import VLLM

@@ -8,7 +8,7 @@ import transformers
 
 import quantship
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.cli import terminal
 from quantship.errors import RefusedError
 from quantship.model.catalog import structure_of

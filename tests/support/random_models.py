@@ -8,7 +8,7 @@ import transformers
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import TensorInfo
-from quantship.checkpoint.packed import Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.model.catalog import structure_of
 from quantship.model.from_config import describe_from_config
 from quantship.model.layout import is_thin, packed_layout

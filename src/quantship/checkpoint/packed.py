@@ -8,25 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantship.checkpoint.headers import TensorInfo
+from quantship.checkpoint.numbers import MINIFLOATS
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import refusal
 from quantship.system.lazy import torch
 
-PER_CHANNEL = -1  # the group size that means one group for each output row
-
 Parts = Mapping[str, "torch.Tensor"]  # one module's tensors, by the last part of their names
 Note = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """The grid that weights are rounded to."""
-
-    bits: int
-    group_size: int
-    symmetric: bool
-
-    def groups(self, columns: int) -> int:
-        return 1 if self.group_size == PER_CHANNEL else -(-columns // self.group_size)
 
 
 @dataclass(frozen=True)
@@ -44,7 +32,8 @@ class Packing:
 class PackedWeight:
     """weight = (codes - zeros) * scales, with one zero and scale for each group of columns.
 
-    A stack of such weights has one more axis, in front.
+    A float's code is its bits, and stands for its value, with a zero of 0. Rows that share a scale
+    each hold a copy of it. A stack of such weights has one more axis, in front.
     """
 
     codes: torch.Tensor  # uint8, outputs x inputs
@@ -52,6 +41,8 @@ class PackedWeight:
     zeros: torch.Tensor  # uint8, outputs x groups
     scheme: Scheme
     column_groups: torch.Tensor | None = None  # set only when groups are not runs of columns
+    # NVFP4's, as outputs x 1. `scales` are already divided by it.
+    global_scales: torch.Tensor | None = None
 
     def group_of_each_column(self) -> torch.Tensor:
         if self.column_groups is not None:
@@ -71,7 +62,8 @@ class PackedWeight:
         return replace(self, column_groups=stored.long())
 
     def dequantize(self) -> torch.Tensor:
-        weight = self.codes.float()
+        is_float = self.scheme.type == "float"
+        weight = MINIFLOATS[self.scheme.bits].decode(self.codes) if is_float else self.codes.float()
         groups, columns = self.scales.shape[-1], weight.shape[-1]
         size = columns if self.scheme.group_size == PER_CHANNEL else self.scheme.group_size
         if self.column_groups is None and groups * size == columns:
@@ -85,9 +77,10 @@ class PackedWeight:
         return self.map(lambda tensor: tensor[..., start:stop, :])
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> PackedWeight:
-        """Apply the same change, to any axis but the columns', to codes, scales and zeros."""
+        """Apply the same change, to any axis but the columns', to all that each row has."""
         codes, scales, zeros = map(change, (self.codes, self.scales, self.zeros))
-        return PackedWeight(codes, scales, zeros, self.scheme, self.column_groups)
+        overall = None if self.global_scales is None else change(self.global_scales)
+        return replace(self, codes=codes, scales=scales, zeros=zeros, global_scales=overall)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from quantship.checkpoint.conventions import Config, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import FLOATS, TensorInfo
-from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
+from quantship.checkpoint.packed import Packing
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import refusal
 from quantship.model.catalog import remembered, structure_of
 from quantship.model.kinds import task_of, text_prefix, text_type

@@ -8,7 +8,8 @@ from functools import cache
 from quantship.checkpoint.conventions import leaf
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.headers import TensorInfo
-from quantship.checkpoint.packed import Packing, Scheme, Selection, WritableFormat
+from quantship.checkpoint.packed import Packing, Selection, WritableFormat
+from quantship.checkpoint.schemes import Scheme
 from quantship.model.catalog import structure_of
 from quantship.model.fusion import FUSED, RENAMED, fused, parts_of, plain_linears, renamed
 from quantship.model.sizes import linear_shape

@@ -14,7 +14,8 @@ from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, as_dense, describe, read_declaration
 from quantship.checkpoint.folder import CONFIG, Folder, has_weights, local_folder, side_files
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import PER_CHANNEL, Scheme, WritableFormat
+from quantship.checkpoint.packed import WritableFormat
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import Problem, RefusedError, refusal, with_retries
 from quantship.model.from_config import describe_from_config
 from quantship.quantization.layout import quantized_layout

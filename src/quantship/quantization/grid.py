@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from quantship.checkpoint.packed import PackedWeight, Scheme
+from quantship.checkpoint.packed import PackedWeight
+from quantship.checkpoint.schemes import Scheme
 from quantship.quantization.ops import TORCH_OPS, Ops
 
 CLIPPINGS, CLIPPING_STEP = 8, 0.03  # each candidate's range is so much narrower than the last

@@ -6,7 +6,8 @@ from fnmatch import translate
 
 from quantship.checkpoint.conventions import leaf
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.checkpoint.packed import Scheme, WritableFormat
+from quantship.checkpoint.packed import WritableFormat
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import Problem, refusal, refuse_any
 from quantship.model.catalog import structure_of
 from quantship.model.fusion import fused, plain_linears

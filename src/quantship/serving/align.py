@@ -7,8 +7,9 @@ import torch
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import PackedWeight, Packing, Parts, Scheme
+from quantship.checkpoint.packed import PackedWeight, Packing, Parts
 from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import Problem, refusal
 from quantship.model.catalog import structure_of
 from quantship.model.rewrites import Rewritten, rewritten_weights

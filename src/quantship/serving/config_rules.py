@@ -6,7 +6,8 @@ from typing import Any
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.packed import PER_CHANNEL, Packing
+from quantship.checkpoint.packed import Packing
+from quantship.checkpoint.schemes import PER_CHANNEL
 from quantship.errors import Problem
 from quantship.serving.versions import NO_FLOAT16, Rules
 from quantship.system.files import read_bytes, read_json

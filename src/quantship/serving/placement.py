@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.checkpoint.packed import PER_CHANNEL
+from quantship.checkpoint.schemes import PER_CHANNEL
 from quantship.model.catalog import structure_of
 from quantship.model.sizes import head_counts, table_shape
 from quantship.serving.rules import ShardChecker

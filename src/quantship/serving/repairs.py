@@ -9,7 +9,8 @@ from typing import Any, Literal
 from quantship.checkpoint.description import ModelInfo, as_dense, with_method, without_quantization
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import DTYPES, FLOATS
-from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
+from quantship.checkpoint.packed import Packing
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.model.kinds import REWRITABLE
 from quantship.model.layout import is_thin, packed_layout
 from quantship.model.structure import Structure

@@ -10,7 +10,8 @@ from functools import cached_property
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import PER_CHANNEL, Packing, Scheme
+from quantship.checkpoint.packed import Packing
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import Problem, RefusedError
 from quantship.model.catalog import structure_of
 from quantship.model.fusion import plain_linears

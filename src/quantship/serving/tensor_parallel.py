@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from quantship.checkpoint.conventions import leaf, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import PER_CHANNEL, Packing
+from quantship.checkpoint.packed import Packing
+from quantship.checkpoint.schemes import PER_CHANNEL
 from quantship.errors import Problem
 from quantship.model.sizes import head_counts, table_shape
 from quantship.model.structure import Structure

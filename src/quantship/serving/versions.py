@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from quantship.checkpoint.packed import PER_CHANNEL
+from quantship.checkpoint.schemes import PER_CHANNEL
 
 GROUP_SIZES = (128, 64, 32)
 VOCABULARY_PADDING = 64

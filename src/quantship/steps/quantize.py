@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from quantship.checkpoint.description import ModelInfo, as_dense, with_method
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import PER_CHANNEL, Scheme
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.data.rows import Sample
 from quantship.errors import FailedError, Problem, refuse_any
 from quantship.model.catalog import structure_of

@@ -13,17 +13,16 @@ from typing import Any
 from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
 from quantship.checkpoint.headers import TensorInfo
 from quantship.checkpoint.packed import (
-    PER_CHANNEL,
     Candidate,
     Note,
     PackedWeight,
     Packing,
     Parts,
-    Scheme,
     Selection,
     WritableFormat,
     infer_group_size,
 )
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import refusal
 from quantship.system.lazy import torch
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 import json
 import math
 
-from quantship.checkpoint.packed import PER_CHANNEL, Candidate, Format, Note, Packing, Parts, Scheme
+from quantship.checkpoint.packed import Candidate, Format, Note, Packing, Parts
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import refusal
 from quantship.system.lazy import torch
 

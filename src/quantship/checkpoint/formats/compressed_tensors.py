@@ -15,18 +15,17 @@ from typing import Any
 from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
 from quantship.checkpoint.headers import TensorInfo
 from quantship.checkpoint.packed import (
-    PER_CHANNEL,
     Candidate,
     Note,
     PackedWeight,
     Packing,
     Parts,
-    Scheme,
     Selection,
     WritableFormat,
     infer_group_size,
     name_pattern,
 )
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.system.lazy import torch
 
 _PARTS = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")

@@ -18,12 +18,12 @@ from quantship.checkpoint.packed import (
     PackedWeight,
     Packing,
     Parts,
-    Scheme,
     Selection,
     WritableFormat,
     infer_group_size,
     name_pattern,
 )
+from quantship.checkpoint.schemes import Scheme
 from quantship.system.lazy import torch
 
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from quantship.checkpoint.headers import TensorInfo
-from quantship.checkpoint.packed import Candidate, Format, Note, Packing, Parts, Scheme
+from quantship.checkpoint.packed import Candidate, Format, Note, Packing, Parts
+from quantship.checkpoint.schemes import Scheme
 from quantship.system.lazy import torch
 
 GROUP = 32

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from quantship.checkpoint.packed import PER_CHANNEL, Candidate, Format, Note, Packing, Parts, Scheme
+from quantship.checkpoint.packed import Candidate, Format, Note, Packing, Parts
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.system.lazy import torch
 
 _SCALES = ("weight_scale", "weight_scale_inv")  # despite its name, the second multiplies too

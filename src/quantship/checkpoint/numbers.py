@@ -1,0 +1,58 @@
+"""The small floating-point types, FP8 (e4m3) and FP4 (e2m1): their values and their codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from quantship.system.lazy import torch
+
+EXPONENT_MASK = 0x7F800000  # of a float32
+E8M0_BIAS = 127
+
+
+@dataclass(frozen=True)
+class Minifloat:
+    """A type whose code is a sign, an exponent and a mantissa, from the highest bit down."""
+
+    bits: int
+    mantissa: int
+    smallest_normal: float
+    largest: float
+
+    def round_(self, values: torch.Tensor) -> torch.Tensor:
+        """Round float32 values in place to the nearest that it holds, with ties to even."""
+        values.clamp_(-self.largest, self.largest)
+        # Beside a number this much larger, float32 has only our mantissa's bits left for a value.
+        large = power_of_two_below(values).clamp_(min=self.smallest_normal)
+        large *= 1.5 * 2.0 ** (23 - self.mantissa)
+        return values.add_(large).sub_(large)
+
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        """The uint8 codes of float32 values that it holds."""
+        size = values.abs()
+        normal = (size / self.smallest_normal).view(torch.int32) >> (23 - self.mantissa)
+        normal -= (E8M0_BIAS - 1) << self.mantissa
+        subnormal = (size * (2**self.mantissa / self.smallest_normal)).int()
+        codes = normal.where(size >= self.smallest_normal, subnormal).byte()
+        return codes.bitwise_or_((values < 0).byte() << (self.bits - 1))
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        """The float32 values of uint8 codes."""
+        every = torch.arange(1 << self.bits, device=codes.device, dtype=torch.uint8)
+        if self.bits == 8:
+            table = every.view(torch.float8_e4m3fn).float()
+        else:
+            size = every % 8
+            table = torch.where(size < 2, size / 2, (2 + size % 2) * 2.0 ** (size // 2 - 2.0))
+            table = table.where(every < 8, -table)
+        return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+FP8 = Minifloat(bits=8, mantissa=3, smallest_normal=2.0**-6, largest=448.0)
+FP4 = Minifloat(bits=4, mantissa=1, smallest_normal=1.0, largest=6.0)
+MINIFLOATS = {number.bits: number for number in (FP8, FP4)}
+
+
+def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
+    """The largest power of two that is no more than each float32 value's size."""
+    return (values.view(torch.int32) & EXPONENT_MASK).view(torch.float32)

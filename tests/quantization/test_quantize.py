@@ -10,12 +10,12 @@ from quantship.errors import FailedError, RefusedError
 from quantship.model import hardware, workspace
 from quantship.model.batches import TokenRow
 from quantship.model.catalog import structure_of
+from quantship.model.experts import Experts
 from quantship.model.streamed import StreamedModel
 from quantship.progress import silent
-from quantship.quantization import calibration, experts
+from quantship.quantization import calibration
 from quantship.quantization.export import export
 from quantship.quantization.grid import Grid
-from quantship.quantization.ops import TORCH_OPS
 from quantship.quantization.rtn import round_blocks
 from quantship.quantization.solver import Solver
 from quantship.quantization.stream import Stream
@@ -180,7 +180,7 @@ def test_indexed_experts_compute_what_transformers_computes(tmp_path, family):
     model, inputs = models.make_model(family), torch.randn(50, 128)
     base = Checkpoint(models.save_model(model, tmp_path, torch.float32))
     module, mixture = model.model.layers[0].mlp, next(structure_of(base.info).mixtures)
-    ours = experts.Experts(module.experts, mixture, TORCH_OPS)
+    ours = Experts(module.experts, mixture)
     with torch.no_grad():
         _, shares, picks = module.gate(inputs)
         routes = ours.route(ours.routing(inputs, picks, shares), background=7)

@@ -12,7 +12,16 @@ from quantship.checkpoint.folder import local_folder, locate_tensors
 from quantship.checkpoint.formats import FORMATS
 from quantship.checkpoint.formats.mxfp4 import MXFP4, STACKS
 from quantship.checkpoint.headers import StoredTensor, damaged
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import RefusedError, refusal
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What a server rounds besides the weights, by module, with the scales that it reads."""
+
+    inputs: Mapping[str, tuple[Scheme, torch.Tensor | None]]
+    cache: Mapping[str, tuple[torch.Tensor, torch.Tensor]]  # of the keys and of the values
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class DenseModel:
 
     info: ModelInfo
     load: Callable[[str], torch.Tensor]  # a fresh tensor, in whatever type keeps its precision
+    rounding: Rounding | None = None  # see model/rounding.py
 
 
 def read_tensor(folder: Path, stored: StoredTensor) -> torch.Tensor:

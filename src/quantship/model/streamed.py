@@ -17,6 +17,7 @@ from quantship.model.catalog import structure_of
 from quantship.model.hardware import OnHost
 from quantship.model.loader import Loader, Weights, assign
 from quantship.model.replay import BlockCall, Replay, State, blocks_stubbed, record, stubbed
+from quantship.model.rounding import round_in_block
 from quantship.model.sizes import table_shape, widest_activation
 from quantship.model.skeleton import Skeleton, build_skeleton, within
 from quantship.model.workspace import Activation, Workspace
@@ -91,6 +92,8 @@ class StreamedModel:
         vars(block).pop("forward", None)  # the original may be stubbed just now
         for path, weight in (weights or self.block_weights(index)).items():
             assign(block, path, self.loader.cast(f"{start}.{path}", weight))
+        if self.weights.rounding:
+            round_in_block(block, index, self.weights)
         return cast(nn.Module, block)
 
     def embed(self, batches: Sequence[Batch]) -> tuple[list[Replay], list[State]]:

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quantship.errors import FailedError, Problem
 from quantship.model.batches import Batch
+from quantship.model.experts import Experts, Routes, Routing, oriented
 from quantship.model.loader import Weights
 from quantship.model.stacks import split_rows
 from quantship.model.streamed import StreamedModel
@@ -17,11 +18,7 @@ from quantship.model.workspace import Activation
 from quantship.quantization import awq
 from quantship.quantization.experts import (
     BACKGROUND_TOKENS,
-    Experts,
-    Routes,
-    Routing,
     accumulate_experts,
-    oriented,
 )
 from quantship.quantization.export import Modules, SolvedBlock, require_finite
 from quantship.quantization.folds import Fold
@@ -109,7 +106,10 @@ class BlockSolver:
             yield Sample(batch.tokens(ours.inputs), error, drift, batch.weight)
 
     def _solve_mixture(self, mixture: Mixture) -> None:
-        experts = [Experts(s.module(mixture.path), mixture, self.solver.ops) for s in self.streams]
+        experts = [
+            Experts(s.module(mixture.path), mixture, self.solver.ops.grouped_linear)
+            for s in self.streams
+        ]
         seen = [self._routings(*pair) for pair in zip(self.streams, experts, strict=True)]
         pending = list(zip(self.streams, experts, seen, strict=True))
         if mixture.expert(0)[0] in self.targets:  # all experts are, or none

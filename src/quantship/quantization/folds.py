@@ -12,10 +12,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from quantship.model.experts import Experts
 from quantship.model.structure import Block, Mixture, Stage
 from quantship.quantization import awq
-from quantship.quantization.experts import Experts
-from quantship.quantization.ops import TORCH_OPS
 
 LARGEST_POWER = 6  # large enough to run into any clamp on the way
 TOLERANCE = 1e-5
@@ -47,7 +46,7 @@ def exact_folds(
     folds = {}
     for stage in layout.stages:
         if isinstance(stage, Mixture):
-            if _is_linear_in_up(Experts(block.get_submodule(stage.path), stage, TORCH_OPS)):
+            if _is_linear_in_up(Experts(block.get_submodule(stage.path), stage)):
                 folds[stage.name] = Fold(stage.inputs[-1], stage.path, heads=(1, 1))
             continue
         paths = stage.paths if all(name in targets for name in stage.linears) else ()

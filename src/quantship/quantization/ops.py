@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import torch
 
+from quantship.model.experts import grouped_linear
 from quantship.model.hardware import cpu_has_bfloat16, float32_products_in
 
 PANEL = 64  # the most columns that `sweep` takes
@@ -101,17 +102,6 @@ def sweep(
             codes.clamp_(WHOLE, WHOLE + top).sub_(whole)
             torch.addcmul(value, codes, step, value=-1, out=error)
     return errors
-
-
-def grouped_linear(
-    inputs: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor, offsets: torch.Tensor
-) -> torch.Tensor:
-    """Each expert's linear on its own tokens, with one row of output for each of `tokens`.
-
-    `tokens` lists rows of `inputs`, and expert e has those from offsets[e] to offsets[e + 1].
-    """
-    spans = zip(weights, pairwise(offsets.tolist()), strict=True)
-    return torch.cat([inputs[tokens[start:stop]] @ weight.T for weight, (start, stop) in spans])
 
 
 def add_grouped_product(

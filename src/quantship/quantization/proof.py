@@ -15,14 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 from quantship.errors import FailedError, Problem
 from quantship.model.batches import TokenRow
+from quantship.model.experts import Experts, as_result
 from quantship.model.replay import State, stubbed
 from quantship.model.sizes import head_counts
 from quantship.model.streamed import StreamedModel
 from quantship.model.structure import Block, Mixture
 from quantship.progress import Progress
-from quantship.quantization.experts import Experts, as_result
 from quantship.quantization.folds import Fold, exact_folds
-from quantship.quantization.ops import TORCH_OPS
 from quantship.quantization.stream import Stream
 
 PROBE_TOKENS = 16
@@ -61,7 +60,7 @@ def prove_replay(
         states[:] = _in_stages(Stream(block, model.calls(index, replays, states), space), layout)
         with ExitStack() as stack:
             for mixture in layout.mixtures:
-                experts = Experts(block.get_submodule(mixture.path), mixture, TORCH_OPS)
+                experts = Experts(block.get_submodule(mixture.path), mixture)
                 checked = partial(_checked_experts, experts, experts.module.forward)
                 stack.enter_context(stubbed(experts.module, checked))
             result = run()
@@ -82,7 +81,7 @@ def _in_stages(stream: Stream, layout: Block) -> list[State]:
     for stage in layout.stages:
         seen = list(stream.capture(stage)) if isinstance(stage, Mixture) or stage.ends else []
         if isinstance(stage, Mixture):
-            experts = Experts(stream.module(stage.path), stage, TORCH_OPS)
+            experts = Experts(stream.module(stage.path), stage)
             routings = (experts.routing(*each.args, **each.kwargs) for each in seen)
             stream.finish_with(stage, map(experts.forward, routings))
         else:

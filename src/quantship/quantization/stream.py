@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantship.model.experts import as_result
 from quantship.model.replay import BlockCall, State, Stop, stubbed
 from quantship.model.structure import Mixture, Stage, Sublayer
 from quantship.model.workspace import Activation, Workspace
-from quantship.quantization.experts import as_result
 
 
 @dataclass(frozen=True)

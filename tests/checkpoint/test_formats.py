@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
 
-from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.formats import OUTPUT_FORMATS, WRITABLE
 from quantship.checkpoint.headers import TensorInfo
 from quantship.checkpoint.packed import Candidate, PackedWeight, Selection
 from quantship.checkpoint.reader import Checkpoint
@@ -212,7 +212,7 @@ def test_a_minicpm_v_shaped_nf4_checkpoint_becomes_a_complete_folder(tmp_path):
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(data=st.data())
 def test_packing_then_unpacking_changes_nothing(data):
-    format = data.draw(st.sampled_from(list(WRITABLE.values())))
+    format = data.draw(st.sampled_from([WRITABLE[name] for name in OUTPUT_FORMATS]))
     bits, group = data.draw(st.sampled_from(format.bits)), data.draw(st.sampled_from([32, 64, -1]))
     scheme = Scheme(bits, group, data.draw(st.booleans()))
     outputs, inputs = 8 * data.draw(st.integers(1, 9)), 64 * data.draw(st.integers(1, 4))
@@ -228,7 +228,7 @@ def test_packing_then_unpacking_changes_nothing(data):
     }
     assert layout == format.layout(outputs, inputs, scheme)
     peek = lambda part: parts[part].numpy().tobytes()  # noqa: E731
-    candidate = Candidate(layout, format.declare(scheme, Selection()), peek)
+    candidate = Candidate(layout, format.declare(scheme, Selection()), peek, scheme)
     (packing,) = filter(None, (other.recognize(candidate) for other in WRITABLE.values()))
     assert (packing.format, packing.shape) == (format.name, (outputs, inputs))
     assert torch.equal(format.unpack(parts, packing, print).dequantize(), weight.dequantize())

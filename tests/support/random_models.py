@@ -6,7 +6,7 @@ from dataclasses import replace
 import transformers
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.formats import OUTPUT_FORMATS, WRITABLE
 from quantship.checkpoint.headers import TensorInfo
 from quantship.checkpoint.schemes import Scheme
 from quantship.model.catalog import structure_of
@@ -153,10 +153,11 @@ def random_storage(rng, dense):
     if draw < 0.14:
         return _in_fp8(unstacked(dense, structure.mixtures), wide)
     modules = [name for name in wide if not any(word in name for word in skipped)] or wide
-    format = WRITABLE[rng.choice(list(WRITABLE))]
+    format = WRITABLE[rng.choice(OUTPUT_FORMATS)]
     group = rng.choice([128, 128, 128, 64, 64, 64, 32, 32, 32, -1, 256])
     symmetric = rng.random() < (0.9 if format.name == "gptq" else 0.6)
-    model = packed_layout(dense, format, Scheme(rng.choice(format.bits), group, symmetric), modules)
+    scheme = Scheme(rng.choice([b for b in format.bits if b in (4, 8)]), group, symmetric)
+    model = packed_layout(dense, format.name, dict.fromkeys(modules, scheme))
     if rng.random() < 0.15:
         model.config["quantization_config"] |= rng.choice(MISTAKES[format.name])
         return replace(model, label=MISTAKEN)

@@ -6,6 +6,10 @@ from typing import Any
 
 Config = Mapping[str, Any]
 
+# An attention module's tensors for an FP8 cache. ModelOpt gives them to its projections.
+CACHE_PARTS = frozenset(
+    "q_scale k_scale v_scale kv_scale prob_scale q_zero_point k_zero_point v_zero_point".split()
+)
 _EMBEDDINGS = "embed_tokens wte word_embeddings tok_embeddings embed_in embeddings embed".split()
 _HEADS = "lm_head embed_out output output_layer head unembed".split()
 _TOWERS = {
@@ -38,6 +42,12 @@ def canonical_name(name: str) -> str:
 def text_config(config: Config) -> Config:
     """Return the language model's settings, which may be at the top, nested, or both."""
     return {**config, **(config.get("text_config") or config.get("llm_config") or {})}
+
+
+def method_of(declared: Config) -> str:
+    """A config's `quant_method` in lower case, with ModelOpt's several spellings as one."""
+    method = str(declared.get("quant_method") or "").lower()
+    return "modelopt" if method.startswith("modelopt") else method
 
 
 def tower(name: str) -> str:

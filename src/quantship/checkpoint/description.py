@@ -9,7 +9,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from quantship.checkpoint.conventions import is_conv1d, is_unbiased
+from quantship.checkpoint.conventions import CACHE_PARTS, is_conv1d, is_unbiased
+from quantship.checkpoint.declaration import QUANTIZATION_KEYS, declares_kv_cache, read_declaration
 from quantship.checkpoint.folder import CONFIG, MANIFEST, Folder, locate_tensors, side_files
 from quantship.checkpoint.formats import recognize
 from quantship.checkpoint.formats.mxfp4 import MXFP4, dense_stacks
@@ -18,8 +19,7 @@ from quantship.checkpoint.packed import Packing
 from quantship.errors import refusal
 from quantship.system.files import read_json
 
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-_CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale")  # for an FP8 attention cache
+_CACHE_ENDINGS = tuple(f".{part}" for part in CACHE_PARTS)
 # Our two additions to a config. They stand at the top level, where loaders ignore what they do not
 # know, and not in `quantization_config`, which they parse.
 QUANTIZED_WITH = "quantized_with"  # the method that made the packed weights
@@ -82,6 +82,17 @@ class ModelInfo:
         """
         evidence = (self.method, self.logged_method, self.config.get(DEQUANTIZED_FROM))
         return next((method for method in (*RESCALING, UNKNOWN) if method in evidence), None)
+
+    @property
+    def kv_cache(self) -> bool:
+        """Whether its config makes vLLM keep keys and values in FP8."""
+        return declares_kv_cache(self.declared)
+
+    @cached_property
+    def cache_scales(self) -> frozenset[str]:
+        """The names of the tensors that are there for an FP8 cache, and are no weights."""
+        names = self.tensors if self.packed or self.declared else ()
+        return frozenset(name for name in names if name.endswith(_CACHE_ENDINGS))
 
     @property
     def has_awq_format(self) -> bool:
@@ -181,17 +192,6 @@ def with_method(model: ModelInfo, method: str) -> ModelInfo:
     return replace(model, config={**model.config, QUANTIZED_WITH: method})
 
 
-def read_declaration(folder: Folder, config: Mapping[str, Any]) -> dict[str, Any]:
-    """What the checkpoint says of its own quantization. Older tools used a file of its own."""
-    declared: dict[str, Any] = {}
-    for name in ("quant_config.json", "quantize_config.json"):
-        if name in folder.names:
-            declared |= read_json(folder.path / name)
-    for key in _QUANTIZATION_KEYS:
-        declared |= config.get(key) or {}
-    return declared
-
-
 def as_dense(model: ModelInfo, dtype: str) -> ModelInfo:
     """The same model with nothing packed, and its weights in `dtype`.
 
@@ -215,8 +215,8 @@ def _unpacked(model: ModelInfo, dtype: str) -> ModelInfo:
         tensors[f"{module}.weight"] = shared(dtype, shape)
         if is_unbiased(model.config, module):  # AutoGPTQ stored zeros, which the reader verifies
             tensors.pop(f"{module}.bias", None)
-    if model.packed:
-        tensors = {name: t for name, t in tensors.items() if not name.endswith(_CACHE_SCALES)}
+    for name in model.cache_scales:
+        del tensors[name]
     # A float32 tensor in a 16-bit model, such as a router's bias, was left wide on purpose.
     kept = "float32" if model.dtype != "float32" else None
     for name, tensor in tensors.items():
@@ -230,7 +230,7 @@ def _unpacked(model: ModelInfo, dtype: str) -> ModelInfo:
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    dropped = (*_QUANTIZATION_KEYS, QUANTIZED_WITH)
+    dropped = (*QUANTIZATION_KEYS, QUANTIZED_WITH)
     return {key: value for key, value in config.items() if key not in dropped}
 
 

@@ -16,6 +16,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 PICKLED_WEIGHTS = "pytorch_model.bin"
 INDEX = "model.safetensors.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 MANIFEST = "manifest.json"
 REPORT = "report.html"  # a published version has both
 TEMPLATE_FOLDER = "additional_chat_templates"
@@ -32,6 +33,7 @@ _NOT_CARRIED = (
     "adapter_config.json",
     "quantize_config.json",
     "quant_config.json",
+    MODELOPT_CONFIG,
 )
 # What trainers leave beside a full fine-tune. It holds local paths, and often the system prompt.
 TRAINERS_OWN = (

@@ -53,6 +53,11 @@ FP4 = Minifloat(bits=4, mantissa=1, smallest_normal=1.0, largest=6.0)
 MINIFLOATS = {number.bits: number for number in (FP8, FP4)}
 
 
+def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
+    """The float32 values of e8m0 scales, which are one byte each."""
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
 def power_of_two_below(values: torch.Tensor) -> torch.Tensor:
     """The largest power of two that is no more than each float32 value's size."""
     return (values.view(torch.int32) & EXPONENT_MASK).view(torch.float32)

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from quantship.checkpoint.headers import TensorInfo
+from quantship.checkpoint.conventions import method_of
+from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.numbers import MINIFLOATS
-from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
+from quantship.checkpoint.schemes import E8M0, PER_CHANNEL, PRESETS, Scheme
 from quantship.errors import refusal
 from quantship.system.lazy import torch
 
 Parts = Mapping[str, "torch.Tensor"]  # one module's tensors, by the last part of their names
 Note = Callable[[str], None]
+
+# The variants of FP8 and FP4 that are not compressed-tensors', by their `quant_method`.
+VARIANTS = {"fp8": "official", "fbgemm_fp8": "fbgemm", "modelopt": "modelopt"}
+INPUT_SCALES = ("input_global_scale", "input_scale", "activation_scale")
+# These say how to compute with a module, and change nothing in its weights.
+_ACTIVATION_PARTS = (*INPUT_SCALES, "input_zero_point", "output_scale", "output_zero_point")
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,7 @@ class Packing:
     shape: tuple[int, ...]  # of the dense weight: outputs, inputs
     scheme: Scheme
     parts: tuple[str, ...]
-    variant: str = ""  # the format's own dialect, where it has several
+    variant: str = ""  # the format's own dialect, such as `gemv` or `modelopt`
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,13 @@ class PackedWeight:
         index = self.group_of_each_column()
         return weight.sub_(self.zeros[..., index]).mul_(self.scales[..., index])
 
+    def stored_scales(self) -> torch.Tensor:
+        """The scales in the scheme's own type, still one row for each output."""
+        if self.scheme.scale_dtype == E8M0:
+            return (self.scales.view(torch.int32) >> 23).byte()
+        scales = self.scales if self.global_scales is None else self.scales * self.global_scales
+        return scales.to(getattr(torch, self.scheme.scale_dtype))
+
     def rows(self, start: int, stop: int) -> PackedWeight:
         return self.map(lambda tensor: tensor[..., start:stop, :])
 
@@ -88,8 +102,9 @@ class Candidate:
     """One module's tensors, shown to each format in turn."""
 
     parts: Mapping[str, TensorInfo]
-    declared: Mapping[str, Any]  # the checkpoint's own account of its quantization
+    declared: Mapping[str, Any]  # the config's account of this module's quantization
     peek: Callable[[str], bytes]  # the bytes of a small part, for shapes that are stored as data
+    scheme: Scheme | None = None  # as the config has it, if it names number types
 
     def has_matrices(self, **dtypes: str) -> bool:
         """Whether each named part is a matrix whose dtype's name contains the given word."""
@@ -101,6 +116,26 @@ class Candidate:
             for name, d in dtypes.items()
         )
 
+    def present(self, *names: str) -> tuple[str, ...]:
+        return tuple(name for name in names if name in self.parts)
+
+    def packing(
+        self, format: str, shape: tuple[int, ...], weights: Scheme, parts: tuple[str, ...]
+    ) -> Packing:
+        """Complete a packing with what the config and the other tensors say of the inputs."""
+        inputs = self.scheme and self.scheme.inputs
+        static = [self.parts[name] for name in self.present(*INPUT_SCALES)]
+        if static and not self.scheme:  # the stored scale is all the evidence there is
+            usual = PRESETS["NVFP4" if weights.has_global_scale else "FP8"].inputs
+            inputs = usual and replace(usual, type=weights.type)
+        types = (*(scale.dtype for scale in static), weights.scale_dtype)
+        inputs = inputs and inputs.with_scales_in(
+            next((t for t in types if t in FLOATS), "float32")
+        )
+        variant = VARIANTS.get(method_of(self.declared), "")
+        parts += self.present(*_ACTIVATION_PARTS)
+        return Packing(format, shape, replace(weights, inputs=inputs), parts, variant)
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -111,6 +146,9 @@ class Selection:
 
     packed: tuple[str, ...] = ()
     dense: tuple[str, ...] = ()
+    # In a mix, regular expressions for each scheme's modules. Those of none have the main scheme.
+    schemes: Mapping[Scheme, tuple[str, ...]] = field(default_factory=dict)
+    kv_cache: bool = False
 
 
 def name_pattern(name: str) -> str:
@@ -138,6 +176,14 @@ class WritableFormat(Format):
     layout: Callable[[int, int, Scheme], Mapping[str, TensorInfo]]  # outputs, inputs -> parts
     declare: Callable[[Scheme, Selection], Mapping[str, Any]]  # -> quantization_config
     output_axis: int  # of each matrix part; the other axis runs along the inputs
+
+
+def input_layout(scheme: Scheme) -> dict[str, TensorInfo]:
+    """The part that holds a scheme's static input scale, if it has one."""
+    if not scheme.inputs or not scheme.input_scale:
+        return {}
+    dtype = "float32" if scheme.inputs.has_global_scale else scheme.inputs.scale_dtype
+    return {scheme.input_scale: TensorInfo(dtype, (1,))}
 
 
 def infer_group_size(inputs: int, groups: int, declared: object) -> int | None:

@@ -12,6 +12,7 @@ from quantship.checkpoint.folder import local_folder, locate_tensors
 from quantship.checkpoint.formats import FORMATS
 from quantship.checkpoint.formats.mxfp4 import MXFP4, STACKS
 from quantship.checkpoint.headers import StoredTensor, damaged
+from quantship.checkpoint.packed import INPUT_SCALES
 from quantship.checkpoint.schemes import Scheme
 from quantship.errors import RefusedError, refusal
 
@@ -66,6 +67,30 @@ class Checkpoint:
 
     def parts(self, module: str) -> Mapping[str, torch.Tensor]:
         return {part: self.read(f"{module}.{part}") for part in self.info.packed[module].parts}
+
+    def input_scale(self, module: str) -> torch.Tensor | None:
+        """A module's `input_scale` or `input_global_scale`, whichever tool's name it has."""
+        packing = self.info.packed[module]
+        if not (wanted := packing.scheme.input_scale):
+            return None
+        if not (part := next((part for part in INPUT_SCALES if part in packing.parts), None)):
+            remedy = "The checkpoint is incomplete. Copy it again, or quantize it again."
+            raise refusal(f"it has no `{wanted}`", f"{self.path}: {module}", remedy)
+        scale = self.read(f"{module}.{part}").flatten()
+        is_inverse = wanted == "input_global_scale" != part  # as ModelOpt stores NVFP4's
+        return 1 / scale.float() if is_inverse else scale
+
+    def cache_scales(self, attention: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """An attention module's scales for keys and for values. vLLM takes an absent one as 1."""
+
+        def scale(role: str) -> torch.Tensor:
+            own = f"{role}_scale"
+            for part in (own, f"{role}_proj.{own}", f"qkv_proj.{own}", "kv_scale"):
+                if f"{attention}.{part}" in self._stored:
+                    return self.read(f"{attention}.{part}").flatten()
+            return torch.ones(1)
+
+        return scale("k"), scale("v")
 
     def dense(self) -> DenseModel:
         return DenseModel(as_dense(self.info, self.info.dtype), self._load_dense)

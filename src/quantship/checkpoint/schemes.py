@@ -47,8 +47,23 @@ class Scheme:
     def preset(self) -> str | None:
         """Its name, if it has one. Weight-only integers have theirs with any groups."""
         if self.type == "int" and not self.inputs:
-            return f"W{self.bits}A16" if self.bits in (4, 8) else None
+            return f"W{self.bits}A16"
         return _NAMES.get(self.with_scales_in("float16"))
+
+    @property
+    def label(self) -> str:
+        """Its name for a message: the preset's if it is just that, or else its parts in words."""
+        if name := _NAMES.get(self.with_scales_in("float16")):
+            return name
+        number = f"{'' if self.symmetric else 'asymmetric '}{self.type}{self.bits}"
+        if self.group_size == PER_CHANNEL:
+            share = "with one scale" if self.rows == EVERY_ROW else "by row"
+        elif self.rows == 1:
+            share = f"in groups of {self.group_size}"
+        else:
+            share = f"in blocks of {self.rows}x{self.group_size}"
+        inputs = f", with {self.inputs.type}{self.inputs.bits} inputs" if self.inputs else ""
+        return f"{number.replace('float', 'FP')} {share}{inputs.replace('float', 'FP')}"
 
     def with_scales_in(self, dtype: str) -> Scheme:
         """The same with its scales in a model's type, unless they have a type of their own."""

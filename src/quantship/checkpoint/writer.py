@@ -19,6 +19,7 @@ import torch
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.folder import CONFIG, INDEX, WEIGHTS
 from quantship.checkpoint.headers import DTYPES, FLOATS, TensorInfo, encode_header
+from quantship.checkpoint.schemes import E4M3
 from quantship.errors import RefusedError, refusal
 from quantship.progress import Progress, silent
 from quantship.system.files import read_json, write_json
@@ -67,7 +68,8 @@ def write_checkpoint(
         progress("writing tensors", written, total)
         tensor = _conform(name, produce(name), model.tensors[name])
         written += model.tensors[name].size
-        return tensor.flatten().view(torch.uint8).numpy().data
+        # A lone value counts as contiguous with any stride, which a view as bytes would refuse.
+        return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
     shards = _shard(model.tensors, shard_bytes)
     digests = {file: _write(folder / file, tensors, contents) for file, tensors in shards.items()}
@@ -115,7 +117,7 @@ def _conform(name: str, tensor: torch.Tensor, info: TensorInfo) -> torch.Tensor:
     if tensor.shape != info.shape or (info.dtype not in FLOATS and tensor.dtype != dtype):
         raise AssertionError(f"{name} was planned as {info}, not {tensor.dtype} {tensor.shape}")
     stored = tensor.to("cpu", dtype).contiguous()
-    if info.dtype in FLOATS and not is_finite(stored):
+    if info.dtype in (*FLOATS, E4M3) and not is_finite(stored):
         if is_finite(tensor):
             cause = f"it holds {tensor.abs().max():.3g}, which is too large for {info.dtype}"
             raise refusal(cause, name, "Set `dtype: bfloat16`.")
@@ -126,7 +128,11 @@ def _conform(name: str, tensor: torch.Tensor, info: TensorInfo) -> torch.Tensor:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """Whether no value is NaN or infinite. Both show in the extremes, which take one pass."""
-    return not tensor.numel() or all(map(torch.isfinite, torch.aminmax(tensor)))
+    if not tensor.numel():
+        return True
+    if tensor.dtype == torch.float8_e4m3fn:  # its NaN has seven bits set, and either sign
+        return bool(tensor.view(torch.int8).max() < 127 and tensor.view(torch.uint8).max() < 255)
+    return all(map(torch.isfinite, torch.aminmax(tensor)))
 
 
 def _aligned(tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:

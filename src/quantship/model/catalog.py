@@ -162,6 +162,8 @@ def _relevant(config: Mapping[str, Any]) -> dict[str, Any]:
 def _dense_shapes(model: ModelInfo) -> dict[str, tuple[int, ...]]:
     """Quicker than `as_dense`, and enough to tell two models apart."""
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
+    for name in model.cache_scales:
+        del shapes[name]
     for module, packing in model.packed.items():
         for part in packing.parts:
             del shapes[f"{module}.{part}"]

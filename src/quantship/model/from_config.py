@@ -1,25 +1,28 @@
 """The tensors that a config implies, for judging a model whose weights are not at hand."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache
 
-from quantship.checkpoint.conventions import Config, text_config
+from quantship.checkpoint.conventions import Config, method_of, text_config
+from quantship.checkpoint.declaration import MODELOPT_ALGORITHMS, Declared, by_module
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.formats import WRITABLE, storage
 from quantship.checkpoint.headers import FLOATS, TensorInfo
-from quantship.checkpoint.packed import Packing
+from quantship.checkpoint.packed import VARIANTS, Packing
 from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import refusal
 from quantship.model.catalog import remembered, structure_of
 from quantship.model.kinds import task_of, text_prefix, text_type
+from quantship.model.layout import attention_modules
 from quantship.model.sizes import head_counts, linear_shape
 from quantship.model.stacks import unstacked
 from quantship.system.text import listed
 
 # Their shapes are worked out here, which spares the commonest models the import of torch.
 _LLAMA_SHAPED = ("llama", "mistral", "qwen2")
+_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "bitsandbytes")
 _SIZES = "num_hidden_layers num_attention_heads hidden_size intermediate_size vocab_size".split()
 
 
@@ -35,21 +38,20 @@ def describe_from_config(
     dtype = dtype if dtype in FLOATS else "float16"
     tensors = {name: TensorInfo(dtype, shape) for name, shape in _shapes(model).items()}
     dense = replace(model, tensors=tensors, packed={}, warnings=())
-    if not (stored := _declared_storage(model.declared)):
+    if not model.declared:
         return dense
-    (format, scheme, variant, extra), structure = stored, structure_of(dense)
+    _refuse_unknown(model)
+    structure, find = structure_of(dense), by_module(model.declared, model.label)
     chosen = dict.fromkeys(choose(dense) if choose else structure.linears)
     apart = unstacked(dense, [m for m in structure.mixtures if m.expert(0)[0] in chosen])
-    tensors, packed = dict(apart.tensors), {}
+    tensors, packed, stored = dict(apart.tensors), {}, cache(_stored)
     for module in chosen:
-        outputs, inputs = shape = linear_shape(apart, module)
-        parts = {"weight": TensorInfo("uint8", (outputs * inputs * scheme.bits // 8,))}
-        if format in WRITABLE:
-            parts = dict(WRITABLE[format].layout(outputs, inputs, scheme))
-        parts |= {name: TensorInfo("int32", (inputs,)) for name in extra}
-        del tensors[f"{module}.weight"]
-        tensors |= {f"{module}.{part}": info for part, info in parts.items()}
-        packed[module] = Packing(format, shape, scheme, tuple(parts), variant)
+        if found := stored(find(module), linear_shape(apart, module), dtype):
+            packed[module], parts = found
+            del tensors[f"{module}.weight"]
+            tensors |= {f"{module}.{part}": info for part, info in parts.items()}
+    for module in attention_modules(dense) if model.kv_cache else ():
+        tensors |= {f"{module}.{role}_scale": TensorInfo(dtype, (1,)) for role in "kv"}
     return replace(dense, tensors=tensors, packed=packed)
 
 
@@ -100,37 +102,52 @@ def _llama_shapes(model: ModelInfo, model_type: object) -> Iterator[tuple[str, t
                 yield f"{block}.{name}.bias", (outputs,)
 
 
-def _declared_storage(
-    declared: Mapping[str, Any],
-) -> tuple[str, Scheme, str, tuple[str, ...]] | None:
-    """Return the declared format, scheme and variant, and any parts beyond the usual ones."""
-    method = str(declared.get("quant_method") or "").lower()
-    method = method or ("gptq" if "desc_act" in declared else "awq" if declared else "")
-    bits = declared.get("bits") or declared.get("w_bit") or 4
-    group = declared.get("group_size") or declared.get("q_group_size") or PER_CHANNEL
-    if method == "gptq":
-        variant = str(declared.get("checkpoint_format") or declared.get("format") or "gptq")
-        return method, Scheme(bits, group, declared.get("sym", True)), variant.lower(), ()
-    if method == "awq":
-        return method, Scheme(bits, group, False), str(declared.get("version")).lower(), ()
-    if method == "bitsandbytes":
-        return method, Scheme(8 if declared.get("load_in_8bit") else 4, 64, True), "", ()
-    if method == "fp8":
-        height, width = declared.get("weight_block_size") or (1, PER_CHANNEL)
-        return method, Scheme(8, width, True), f"{height}x{width}", ()
-    if method == "compressed-tensors" and declared.get("config_groups"):
-        weights = next(iter(declared["config_groups"].values())).get("weights") or {}
-        height, width = weights.get("block_structure") or (1, PER_CHANNEL)
-        scheme = Scheme(
-            weights.get("num_bits", 4),
-            weights.get("group_size") or width,
-            weights.get("symmetric", True),
-        )
-        if declared.get("format", "pack-quantized") != "pack-quantized":
-            format = "fp8" if weights.get("type") == "float" else "int8"
-            return format, scheme, f"{height}x{width}", ()
-        return method, scheme, "", ("weight_g_idx",) if weights.get("actorder") == "group" else ()
-    if method:
+def _method(declared: Config) -> str:
+    """The oldest configs, in a file of their own, do not name it."""
+    return method_of(declared) or ("gptq" if "desc_act" in declared else "awq")
+
+
+def _refuse_unknown(model: ModelInfo) -> None:
+    method, algorithm = _method(model.declared), model.declared.get("quant_algo")
+    if method not in _METHODS:
         cause = f"quantship cannot judge `quant_method: {method}`"
-        raise refusal(cause, remedy="It knows gptq, awq, compressed-tensors, fp8 and bitsandbytes.")
-    return None
+        raise refusal(cause, remedy=f"It knows {listed(_METHODS, len(_METHODS))}.")
+    if method == "modelopt" and algorithm and str(algorithm).upper() not in MODELOPT_ALGORITHMS:
+        cause = f"quantship cannot judge ModelOpt's `quant_algo: {algorithm}`"
+        raise refusal(cause, remedy=f"It knows {listed(MODELOPT_ALGORITHMS, 8)}.")
+
+
+def _stored(
+    declared: Declared, shape: tuple[int, ...], dtype: str
+) -> tuple[Packing, dict[str, TensorInfo]] | None:
+    """A module's packing and parts, or None if the config gives it no scheme."""
+    if not (found := _storage(declared, dtype)):
+        return None
+    (format, scheme, variant), (outputs, inputs) = found, shape
+    parts = {"weight": TensorInfo("uint8", (outputs * inputs * scheme.bits // 8,))}
+    if format in WRITABLE:
+        parts = dict(WRITABLE[format].layout(outputs, inputs, scheme))
+    if (declared.settings.get("weights") or {}).get("actorder") in ("group", "dynamic", True):
+        parts["weight_g_idx"] = TensorInfo("int32", (inputs,))
+    return Packing(format, shape, scheme, tuple(parts), variant), parts
+
+
+def _storage(declared: Declared, dtype: str) -> tuple[str, Scheme, str] | None:
+    """The format, scheme and variant that a config declares for a module."""
+    settings, method = declared.settings, _method(declared.settings)
+    bits = settings.get("bits") or settings.get("w_bit") or 4
+    group = settings.get("group_size") or settings.get("q_group_size") or PER_CHANNEL
+    if method == "gptq":
+        variant = str(settings.get("checkpoint_format") or settings.get("format") or "gptq")
+        return method, Scheme(bits, group, settings.get("sym", True)), variant.lower()
+    if method == "awq":
+        return method, Scheme(bits, group, False), str(settings.get("version")).lower()
+    if method == "bitsandbytes":
+        return method, Scheme(8 if settings.get("load_in_8bit") else 4, 64, True), ""
+    if not declared.scheme:
+        return None
+    scheme = declared.scheme.with_scales_in("float32" if method in VARIANTS else dtype)
+    is_unpacked = settings.get("format") in ("int-quantized", "naive-quantized")
+    if scheme.type == "int" and (is_unpacked or settings.get("format") == "pack-quantized"):
+        return "int8" if is_unpacked else method, scheme, ""
+    return storage("compressed-tensors", scheme).name, scheme, VARIANTS.get(method, "")

@@ -1,22 +1,28 @@
 """A dense model's description, with some of its linears packed."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 
 from quantship.checkpoint.conventions import leaf
 from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.formats import storage
 from quantship.checkpoint.headers import TensorInfo
-from quantship.checkpoint.packed import Packing, Selection, WritableFormat
+from quantship.checkpoint.packed import Packing, Selection
 from quantship.checkpoint.schemes import Scheme
+from quantship.errors import refusal
 from quantship.model.catalog import structure_of
 from quantship.model.fusion import FUSED, RENAMED, fused, parts_of, plain_linears, renamed
 from quantship.model.sizes import linear_shape
 from quantship.model.stacks import unstacked
-from quantship.model.structure import Structure
+from quantship.model.structure import Stage, Structure
+from quantship.model.targets import mixed_targets
+from quantship.system.text import listed
 
 SMALLEST_GROUP = 32
+_CACHED = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")  # as compressed-tensors tells attention
+_USE_COMPRESSED_TENSORS = "Set `format: compressed-tensors`."
 _BLOCK = re.compile(r"^.*?\.\d+\.")
 
 
@@ -27,32 +33,66 @@ def is_thin(name: str, outputs: int, inputs: int) -> bool:
     return is_gate or is_low_rank or inputs < SMALLEST_GROUP
 
 
+def attention_modules(model: ModelInfo) -> dict[str, str]:
+    """The modules that get `k_scale` and `v_scale`: each one's name, and its path in its block."""
+    return {
+        name.rpartition(".")[0]: stage.paths[0 if stage.converted else index].rpartition(".")[0]
+        for block in structure_of(model).blocks
+        for stage in block.stages
+        if isinstance(stage, Stage)
+        for index, name in enumerate(stage.linears)
+        if leaf(name) in _CACHED
+    }
+
+
 def packed_layout(
-    dense: ModelInfo, format: WritableFormat, scheme: Scheme, modules: Sequence[str]
+    dense: ModelInfo, format: str, schemes: Mapping[str, Scheme], kv_cache: bool = False
 ) -> ModelInfo:
-    """Pack these linears. Experts that are among them leave their stacks."""
-    structure, chosen = structure_of(dense), set(modules)
+    """Pack each of these linears in its scheme. Experts that are among them leave their stacks."""
+    structure, scales = structure_of(dense), _cache_scales(dense, format) if kv_cache else {}
     dense = unstacked(
-        dense, [m for m in structure.mixtures if m.stacks and not chosen.isdisjoint(m.linears)]
+        dense,
+        [m for m in structure.mixtures if m.stacks and not schemes.keys().isdisjoint(m.linears)],
     )
+    kinds = {id(scheme): scheme for scheme in schemes.values()}  # an id is quicker to hash
 
     @cache
-    def stored(shape: tuple[int, ...]) -> tuple[Packing, list[tuple[str, TensorInfo]]]:
-        parts = format.layout(shape[0], shape[1], scheme)
-        return Packing(format.name, shape, scheme, tuple(parts)), list(parts.items())
+    def stored(shape: tuple[int, ...], kind: int) -> tuple[Packing, list[tuple[str, TensorInfo]]]:
+        own = storage(format, kinds[kind])
+        parts = own.layout(shape[0], shape[1], kinds[kind])
+        return Packing(own.name, shape, kinds[kind], tuple(parts)), list(parts.items())
 
-    tensors, packed = dict(dense.tensors), {}
-    for module in modules:
+    tensors, packed = {**dense.tensors, **scales}, {}
+    for module, scheme in schemes.items():
         shape = tensors.pop(f"{module}.weight").shape
         # Experts are nearly all of a large model's linears, and never GPT-2's transposed ones.
-        packed[module], parts = stored(
-            shape if ".experts." in module else linear_shape(dense, module)
-        )
+        shape = shape if ".experts." in module else linear_shape(dense, module)
+        packed[module], parts = stored(shape, id(scheme))
         for part, info in parts:
             tensors[f"{module}.{part}"] = info
-    declared = format.declare(scheme, _selection(structure, dense.config["model_type"], chosen))
+
+    model_type = dense.config["model_type"]
+    selection = replace(_selection(structure, model_type, schemes), kv_cache=kv_cache)
+    main, *others = dict.fromkeys(kinds.values())
+    if others:
+        if format == "awq":
+            raise refusal("the awq format cannot mix schemes", remedy=_USE_COMPRESSED_TENSORS)
+        main, targets = mixed_targets(structure, model_type, schemes)
+        selection = replace(selection, schemes=targets)
+    declared = storage(format, main).declare(main, selection)
     config = {**dense.config, "quantization_config": declared}
     return replace(dense, config=config, tensors=tensors, packed=packed, declared=declared)
+
+
+def _cache_scales(dense: ModelInfo, format: str) -> dict[str, TensorInfo]:
+    if format != "compressed-tensors":
+        cause = f"the {format} format has no place for the KV cache's scales"
+        raise refusal(cause, remedy=_USE_COMPRESSED_TENSORS)
+    if not (modules := attention_modules(dense)):
+        cause = f"loaders look for the KV cache's scales beside {listed(_CACHED, 4)}; it has none"
+        raise refusal(cause, dense.label, "Remove `kv_cache`.")
+    scale = TensorInfo(dense.dtype, (1,))
+    return {f"{module}.{part}": scale for module in modules for part in ("k_scale", "v_scale")}
 
 
 def _selection(structure: Structure, model_type: str, chosen: Collection[str]) -> Selection:

@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from quantship.checkpoint.conventions import text_config
-from quantship.checkpoint.description import ModelInfo, as_dense, describe, read_declaration
+from quantship.checkpoint.declaration import read_declaration
+from quantship.checkpoint.description import ModelInfo, as_dense, describe
 from quantship.checkpoint.folder import CONFIG, Folder, has_weights, local_folder, side_files
 from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.packed import WritableFormat

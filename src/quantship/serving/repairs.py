@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from quantship.checkpoint.description import ModelInfo, as_dense, with_method, without_quantization
-from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.formats import OUTPUT_FORMATS, WRITABLE
 from quantship.checkpoint.headers import DTYPES, FLOATS
 from quantship.checkpoint.packed import Packing
 from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
@@ -130,7 +130,7 @@ def aligned_layout(checker: ShardChecker, repair: Repair) -> ModelInfo:
     padded = replace(dense, config=config, tensors=tensors)
     if not (repair.format and repair.scheme):
         return padded
-    packed = packed_layout(padded, WRITABLE[repair.format], repair.scheme, list(model.packed))
+    packed = packed_layout(padded, repair.format, dict.fromkeys(model.packed, repair.scheme))
     # float16 cannot hold every bfloat16 scale.
     module, packing = next(iter(model.packed.items()))
     stored = (model.tensors[f"{module}.{part}"].dtype for part in packing.parts)
@@ -210,7 +210,7 @@ def _for_packed(
     groups = (group_size,) if group_size else kept if strategy == "pad" else (*kept, *GROUP_SIZES)
     # A group can be split by repeating its scale, and never joined to another.
     groups = tuple(g for g in groups if all(o in (g, PER_CHANNEL) or o % g == 0 < g for o in own))
-    for format in dict.fromkeys((packings[0].format, *WRITABLE)):
+    for format in dict.fromkeys((packings[0].format, *OUTPUT_FORMATS)):
         if format == "gptq" and not symmetric:
             continue  # version 1 cannot hold a zero point of 0
         schemes = (Scheme(bits, group, symmetric) for group in dict.fromkeys(groups))

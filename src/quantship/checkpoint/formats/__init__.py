@@ -2,26 +2,33 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from quantship.checkpoint.config_groups import compression_format
+from quantship.checkpoint.conventions import CACHE_PARTS, method_of
+from quantship.checkpoint.declaration import Declared, by_module, declares_kv_cache
 from quantship.checkpoint.formats.awq import AWQ
 from quantship.checkpoint.formats.bitsandbytes import BITSANDBYTES
 from quantship.checkpoint.formats.compressed_tensors import COMPRESSED_TENSORS
+from quantship.checkpoint.formats.fp4 import FP4
 from quantship.checkpoint.formats.gptq import GPTQ
 from quantship.checkpoint.formats.mxfp4 import MXFP4
 from quantship.checkpoint.formats.scaled import FP8, INT8
 from quantship.checkpoint.headers import FLOATS, TensorInfo
-from quantship.checkpoint.packed import Candidate, Format, Packing, WritableFormat
+from quantship.checkpoint.packed import INPUT_SCALES, Candidate, Format, Packing, WritableFormat
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import RefusedError, refusal
 from quantship.system.text import listed
 
 FORMATS: dict[str, Format] = {
     format.name: format
-    for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, BITSANDBYTES, MXFP4)
+    for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, FP4, BITSANDBYTES, MXFP4)
 }
 WRITABLE = {name: format for name, format in FORMATS.items() if isinstance(format, WritableFormat)}
+OUTPUT_FORMATS = ("gptq", "awq", "compressed-tensors")  # a spec's `format`; the last has several
+_COMPRESSED = {"pack-quantized": COMPRESSED_TENSORS, "int-quantized": INT8, "float-quantized": FP8}
 _REMEDY = f"Start from a 16-bit model, or from a whole one in: {', '.join(FORMATS)}."
 
 _NO_DIGITS = str.maketrans("", "", "0123456789")
@@ -29,6 +36,26 @@ _PACKED_PART = re.compile(
     r"qweight|qzeros|g_idx|codebooks|weight[._].*(packed|scale|absmax).*|weight_g_idx|SCB"
 )
 _BIAS = re.compile(r"bias|\w+_proj_bias")  # a linear's, or a stack of experts'
+
+
+def holds(format: str, scheme: Scheme) -> bool:
+    """Whether one of the output formats can store a scheme."""
+    if format == "compressed-tensors":
+        return scheme.bits in _compressed(scheme).bits
+    is_plain = scheme.type == "int" and scheme.rows == 1 and not scheme.inputs
+    return format in OUTPUT_FORMATS and is_plain and scheme.bits in WRITABLE[format].bits
+
+
+def storage(format: str, scheme: Scheme) -> WritableFormat:
+    """How one of the output formats stores a scheme."""
+    if not holds(format, scheme):
+        remedy = "Set `format: compressed-tensors`, which holds every scheme."
+        raise refusal(f"the {format} format cannot hold {scheme.label}", remedy=remedy)
+    return _compressed(scheme) if format == "compressed-tensors" else WRITABLE[format]
+
+
+def _compressed(scheme: Scheme) -> WritableFormat:
+    return _COMPRESSED.get(compression_format(scheme), FP4)
 
 
 def recognize(
@@ -43,38 +70,47 @@ def recognize(
     for name, tensor in tensors.items():
         # bitsandbytes hangs its tensors below the weight, as in `q_proj.weight.absmax`.
         at = name.find(".weight.") if ".weight." in name else name.rfind(".")
-        if at >= 0:
+        if at >= 0 and name[at + 1 :] not in CACHE_PARTS:
             modules[name[:at]][name[at + 1 :]] = tensor
 
     packed: dict[str, Packing] = {}
     # Layers repeat, and a peek at a hub model costs a request. A header's equal tensors are one
     # object, which is far quicker to hash by its id.
-    seen: dict[object, Packing | None] = {}
+    seen: dict[object, Packing] = {}
+    looks_packed: dict[object, bool] = {}
+    find_declared, warnings = by_module(declared, place), []
     for module, parts in modules.items():
         kind = (module.translate(_NO_DIGITS), module[-1:], *parts, *map(id, parts.values()))
-        if kind not in seen:
-            candidate = Candidate(parts, declared, partial(_peek_part, peek, module))
+        if kind not in looks_packed:
+            looks_packed[kind] = _looks_packed(parts)
+        if not looks_packed[kind]:
+            continue
+        own = find_declared(module)
+        if not (packing := seen.get((kind, own))):
+            candidate = Candidate(parts, own.settings, partial(_peek, peek, module), own.scheme)
             try:
-                seen[kind] = _identify(candidate) if _looks_packed(parts) else None
+                packing = seen[kind, own] = _identify(candidate)
             except RefusedError as error:
                 problems = (p.within(f"{place}: {module}") for p in error.problems)
                 raise RefusedError(*problems) from None
-        if packing := seen[kind]:
-            packed[module] = packing
-    kinds = [packing for packing in seen.values() if packing]
-    return packed, tuple(dict.fromkeys(_disagreements(kinds, declared)))
+            warnings += _disagreements(packing, own)
+        packed[module] = packing
+    if declared and not packed and not declares_kv_cache(declared):
+        method = declared.get("quant_method") or "a"
+        warnings.append(f"the config declares {method} quantization, but no tensor is quantized")
+    return packed, tuple(dict.fromkeys(warnings))
 
 
 def _refuse_unknown_method(declared: Mapping[str, Any], place: str) -> None:
     """Another method may give familiar tensors another meaning."""
-    method = str(declared.get("quant_method") or "").lower()
+    method = method_of(declared)
     if method and not any(method in format.methods for format in FORMATS.values()):
         raise refusal(f"quantship cannot read `quant_method: {method}`", place, _REMEDY)
     if declared.get("transform_config"):
         raise refusal("quantship cannot undo this model's `transform_config`", place, _REMEDY)
 
 
-def _peek_part(peek: Callable[[str], bytes], module: str, part: str) -> bytes:
+def _peek(peek: Callable[[str], bytes], module: str, part: str) -> bytes:
     return peek(f"{module}.{part}")
 
 
@@ -99,20 +135,23 @@ def _identify(candidate: Candidate) -> Packing:
     )
 
 
-def _disagreements(packed: Sequence[Packing], declared: Mapping[str, Any]) -> Iterator[str]:
-    method = declared.get("quant_method")
-    if declared and not packed:
-        yield f"the config declares {method or 'a'} quantization, but no tensor is quantized"
-    for packing in packed:
-        if not declared:
-            yield f"the tensors are {packing.format}, but the config declares no quantization"
-        elif method and str(method).lower() not in FORMATS[packing.format].methods:
-            yield f"the config says {method}, but the tensors are {packing.format}"
-        version = str(declared.get("version") or packing.variant).lower()
-        if packing.format == "awq" and version in ("gemm", "gemv") and version != packing.variant:
-            yield f"the config says {version}, but the tensors are {packing.variant}"
-        scheme = packing.scheme
-        if (bits := declared.get("bits", scheme.bits)) != scheme.bits:
-            yield f"the config says {bits} bits, but the tensors hold {scheme.bits}"
-        if (size := declared.get("group_size", scheme.group_size)) != scheme.group_size:
-            yield f"the config says groups of {size}, but the tensors hold {scheme.group_size}"
+def _disagreements(packing: Packing, own: Declared) -> Iterator[str]:
+    """Yield each way in which a module's tensors differ from what the config says of it."""
+    declared, scheme = own.settings, packing.scheme
+    if not declared:
+        yield f"the tensors are {packing.format}, but the config declares no quantization"
+    elif (method := method_of(declared)) and method not in FORMATS[packing.format].methods:
+        yield f"the config says {declared['quant_method']}, but the tensors are {packing.format}"
+    elif own.scheme and own.scheme.with_scales_in("float16") != scheme.with_scales_in("float16"):
+        yield f"the config says {own.scheme.label}, but the tensors hold {scheme.label}"
+    elif scheme.input_scale and set(INPUT_SCALES).isdisjoint(packing.parts):
+        yield f"the config says {scheme.label}, but the tensors have no `{scheme.input_scale}`"
+    if own.scheme or method_of(declared) == "modelopt":
+        return
+    version = str(declared.get("version") or packing.variant).lower()
+    if packing.format == "awq" and version in ("gemm", "gemv") and version != packing.variant:
+        yield f"the config says {version}, but the tensors are {packing.variant}"
+    if (bits := declared.get("bits", scheme.bits)) != scheme.bits:
+        yield f"the config says {bits} bits, but the tensors hold {scheme.bits}"
+    if (size := declared.get("group_size", scheme.group_size)) != scheme.group_size:
+        yield f"the config says groups of {size}, but the tensors hold {scheme.group_size}"

@@ -44,9 +44,10 @@ def recognize(candidate: Candidate) -> Packing | None:
         group_size = infer_group_size(shape[1], scales[0], declared)
     else:
         return None
-    return (
-        Packing("awq", shape, Scheme(4, group_size, False), _PARTS, variant) if group_size else None
-    )
+    if not group_size:
+        return None
+    scheme = Scheme(4, group_size, False, scale_dtype=candidate.parts["scales"].dtype)
+    return Packing("awq", shape, scheme, _PARTS, variant)
 
 
 def _gemv_group_size(inputs: int, zero_words: int, declared: object) -> int:
@@ -80,7 +81,7 @@ def pack(weight: PackedWeight) -> Parts:
     return {
         "qweight": pack_bits(_shuffled(weight.codes.mT, 4), 4),
         "qzeros": pack_bits(_shuffled(weight.zeros.mT, 4), 4),
-        "scales": weight.scales.mT.half(),
+        "scales": weight.stored_scales().mT,
     }
 
 
@@ -94,7 +95,7 @@ def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
     return {
         "qweight": TensorInfo("int32", (inputs, words)),
         "qzeros": TensorInfo("int32", (groups, words)),
-        "scales": TensorInfo("float16", (groups, outputs)),
+        "scales": TensorInfo(scheme.scale_dtype, (groups, outputs)),
     }
 
 

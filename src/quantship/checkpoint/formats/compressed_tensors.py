@@ -10,24 +10,24 @@ weight_g_idx       int32  the group of each input, with `actorder: group`
 from __future__ import annotations
 
 import struct
-from typing import Any
 
+from quantship.checkpoint import config_groups
 from quantship.checkpoint.bits import pack_bits, unpack_bits, words_for
-from quantship.checkpoint.headers import TensorInfo
+from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import (
     Candidate,
     Note,
     PackedWeight,
     Packing,
     Parts,
-    Selection,
     WritableFormat,
     infer_group_size,
-    name_pattern,
+    input_layout,
 )
-from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.system.lazy import torch
 
+BITS = (4, 8, 2, 3, 5, 6, 7)  # the commonest first
 _PARTS = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
 
 
@@ -42,23 +42,16 @@ def recognize(candidate: Candidate) -> Packing | None:
         "<2q" if stated.size == 16 else "<2i", candidate.peek("weight_shape")
     )
     packed, (rows, groups) = parts["weight_packed"].shape, parts["weight_scale"].shape
-    bits = next((b for b in (4, 8) if packed == (outputs, words_for(inputs, b))), None)
-    group_size = infer_group_size(inputs, groups, _declared_weights(candidate).get("group_size"))
+    bits = next((b for b in BITS if packed == (outputs, words_for(inputs, b))), None)
+    declared, dtype = candidate.scheme, parts["weight_scale"].dtype
+    group_size = infer_group_size(inputs, groups, declared and declared.group_size)
     symmetric = "weight_zero_point" not in parts
-    if not bits or not group_size or rows != outputs:
+    if not bits or not group_size or rows != outputs or dtype not in FLOATS:
         return None
-    if symmetric and _declared_weights(candidate).get("symmetric") is False:
+    if symmetric and declared and not declared.symmetric:
         return None  # early releases left the zero points out of the file
-    present = tuple(part for part in _PARTS if part in parts)
-    return Packing(
-        "compressed-tensors", (outputs, inputs), Scheme(bits, group_size, symmetric), present
-    )
-
-
-def _declared_weights(candidate: Candidate) -> dict[str, Any]:
-    """The config's scheme, if it has only one."""
-    groups = list((candidate.declared.get("config_groups") or {}).values())
-    return groups[0].get("weights") or {} if len(groups) == 1 else {}
+    scheme, present = Scheme(bits, group_size, symmetric, scale_dtype=dtype), candidate.present
+    return candidate.packing("compressed-tensors", (outputs, inputs), scheme, present(*_PARTS))
 
 
 def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
@@ -78,7 +71,7 @@ def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
 def pack(weight: PackedWeight) -> Parts:
     parts = {
         "weight_packed": pack_bits(weight.codes, weight.scheme.bits),
-        "weight_scale": weight.scales.half(),
+        "weight_scale": weight.stored_scales(),
         "weight_shape": torch.tensor(weight.codes.shape[-2:]),
     }
     if not weight.scheme.symmetric:
@@ -90,27 +83,12 @@ def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
     groups = scheme.groups(inputs)
     parts = {
         "weight_packed": TensorInfo("int32", (outputs, words_for(inputs, scheme.bits))),
-        "weight_scale": TensorInfo("float16", (outputs, groups)),
+        "weight_scale": TensorInfo(scheme.scale_dtype, (outputs, groups)),
         "weight_shape": TensorInfo("int64", (2,)),
     }
     if not scheme.symmetric:
         parts["weight_zero_point"] = TensorInfo("int32", (words_for(outputs, scheme.bits), groups))
-    return parts
-
-
-def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
-    weights = {"type": "int", "num_bits": scheme.bits, "symmetric": scheme.symmetric}
-    if scheme.group_size == PER_CHANNEL:
-        weights |= {"strategy": "channel"}
-    else:
-        weights |= {"strategy": "group", "group_size": scheme.group_size}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-        "ignore": [f"re:{name_pattern(name)}" for name in ("lm_head", *selection.dense)],
-    }
+    return parts | input_layout(scheme)
 
 
 COMPRESSED_TENSORS = WritableFormat(
@@ -118,10 +96,10 @@ COMPRESSED_TENSORS = WritableFormat(
     methods=("compressed-tensors",),
     recognize=recognize,
     dequantize=lambda parts, packing, note: unpack(parts, packing, note).dequantize(),
-    bits=(4, 8),
+    bits=tuple(sorted(BITS)),
     unpack=unpack,
     pack=pack,
     layout=layout,
-    declare=declare,
+    declare=config_groups.declare,
     output_axis=0,
 )

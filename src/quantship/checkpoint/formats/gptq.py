@@ -52,8 +52,9 @@ def recognize(candidate: Candidate) -> Packing | None:
         label = "gptq"
     if label == "gptq" and "gptqmodel" in str(declared.get("meta")).lower() and bits != 3:
         label = _BORROWING
-    scheme = Scheme(bits, group_size, symmetric=bool(declared.get("sym", True)))
-    return Packing("gptq", (outputs, inputs), scheme, tuple(p for p in _PARTS if p in parts), label)
+    symmetric = bool(declared.get("sym", True))
+    scheme = Scheme(bits, group_size, symmetric, scale_dtype=parts["scales"].dtype)
+    return Packing("gptq", (outputs, inputs), scheme, candidate.present(*_PARTS), label)
 
 
 def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
@@ -88,7 +89,7 @@ def pack(weight: PackedWeight) -> Parts:
     return {
         "qweight": pack_bits(weight.codes, bits).mT,
         "qzeros": pack_bits((weight.zeros.mT - 1) & ((1 << bits) - 1), bits),
-        "scales": weight.scales.mT.half(),
+        "scales": weight.stored_scales().mT,
         "g_idx": weight.group_of_each_column().int(),
     }
 
@@ -98,7 +99,7 @@ def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
     return {
         "qweight": TensorInfo("int32", (words_for(inputs, scheme.bits), outputs)),
         "qzeros": TensorInfo("int32", (groups, words_for(outputs, scheme.bits))),
-        "scales": TensorInfo("float16", (groups, outputs)),
+        "scales": TensorInfo(scheme.scale_dtype, (groups, outputs)),
         "g_idx": TensorInfo("int32", (inputs,)),
     }
 
@@ -107,21 +108,29 @@ def declare(scheme: Scheme, selection: Selection) -> dict[str, Any]:
     return {
         "quant_method": "gptq",
         "checkpoint_format": "gptq",
-        "bits": scheme.bits,
-        "group_size": scheme.group_size,
-        "sym": scheme.symmetric,
+        **_settings(scheme),
         "desc_act": False,
-        **_exceptions(selection),
+        **_exceptions(scheme, selection),
     }
 
 
-def _exceptions(selection: Selection) -> dict[str, Any]:
+def _settings(scheme: Scheme) -> dict[str, Any]:
+    return {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
+
+
+def _exceptions(main: Scheme, selection: Selection) -> dict[str, Any]:
     """transformers reads the list, SGLang the patterns, and vLLM both."""
+    others = {
+        f"+:{pattern}": _settings(scheme)
+        for scheme, patterns in selection.schemes.items()
+        for pattern in patterns
+        if scheme != main
+    }
     if not selection.packed:
-        return {}
+        return {"dynamic": others} if others else {}
     return {
         "modules_in_block_to_quantize": [[name] for name in selection.packed],
-        "dynamic": {f"-:{name_pattern(name)}": {} for name in selection.dense},
+        "dynamic": {f"-:{name_pattern(name)}": {} for name in selection.dense} | others,
     }
 
 

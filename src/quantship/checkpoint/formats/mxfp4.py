@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from quantship.checkpoint.formats.fp4 import pairs_by_byte
 from quantship.checkpoint.headers import TensorInfo
+from quantship.checkpoint.numbers import powers_of_two
 from quantship.checkpoint.packed import Candidate, Format, Note, Packing, Parts
-from quantship.checkpoint.schemes import Scheme
+from quantship.checkpoint.schemes import PRESETS
 from quantship.system.lazy import torch
 
 GROUP = 32
 STACKS = ("gate_up_proj", "down_proj")
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # a code's fourth bit is its sign
-_EXPONENT_BIAS = 127
 
 
 def _recognize(candidate: Candidate) -> Packing | None:
@@ -29,7 +29,7 @@ def _recognize(candidate: Candidate) -> Packing | None:
             return None
     _, outputs, groups = parts["down_proj_scales"].shape
     names = tuple(f"{stack}_{part}" for stack in STACKS for part in ("blocks", "scales"))
-    return Packing("mxfp4", (outputs, groups * GROUP), Scheme(4, GROUP, True), names)
+    return Packing("mxfp4", (outputs, groups * GROUP), PRESETS["MXFP4A16"], names)
 
 
 def dense_stacks(
@@ -46,15 +46,12 @@ def dense_stacks(
 def dequantize(parts: Parts, packing: Packing, note: Note) -> torch.Tensor:
     """One stack from its `blocks` and `scales`, in bfloat16, which holds every value exactly."""
     blocks, scales = parts["blocks"], parts["scales"]
-    values = torch.tensor([*_MAGNITUDES, *(-value for value in _MAGNITUDES)], dtype=torch.bfloat16)
-    octets = torch.arange(256)
-    pairs = torch.stack([values[octets % 16], values[octets // 16]], dim=1)  # low nibble first
-    powers = torch.exp2(octets.double() - _EXPONENT_BIAS).bfloat16()
+    pairs = pairs_by_byte().bfloat16()
     experts, outputs, groups = scales.shape
     stack = torch.empty(experts, groups * GROUP, outputs, dtype=torch.bfloat16)
     for dense, codes, exponents in zip(stack, blocks, scales, strict=True):
         grouped = pairs.index_select(0, codes.flatten().int()).view(outputs, groups, GROUP)
-        dense.copy_(grouped.mul_(powers[exponents.int()][..., None]).flatten(1).T)
+        dense.copy_(grouped.mul_(powers_of_two(exponents).bfloat16()[..., None]).flatten(1).T)
     return stack
 
 

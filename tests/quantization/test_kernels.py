@@ -73,7 +73,7 @@ class Compiler:
 )
 def test_they_compile(capability, dtype, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    everything = {n: k for n, k in vars(kernels).items() if isinstance(k, triton.JITFunction)}
+    everything = {name: kernel for name, kernel in vars(kernels).items() if "_kernel" in name}
     compilers = {name: Compiler(kernel, capability) for name, kernel in everything.items()}
     for name, compiler in compilers.items():
         monkeypatch.setattr(kernels, name, compiler)

@@ -5,7 +5,7 @@ Groups are fixed beforehand, so columns can be solved in order of importance whi
 them in plain order. Matrices here are transposed, so that a column is contiguous.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -37,7 +37,7 @@ class _Columns:
     def sweep(
         self, at: slice, targets: torch.Tensor, base: torch.Tensor, feedback: torch.Tensor
     ) -> torch.Tensor:
-        grid = (self.groups[:, at], self.scales, self.zeros, self.grid.top)
+        grid = (self.groups[:, at], self.scales, self.zeros, self.grid.levels)
         return self.ops.sweep(targets, base, feedback, *grid)
 
 
@@ -45,7 +45,7 @@ def solve(
     weight: torch.Tensor, hessian: Factored, grid: Grid, rounds: int = 0, ops: Ops = TORCH_OPS
 ) -> PackedWeight:
     """Quantize so as to keep the layer's output. Each of the `rounds` improves scales and codes."""
-    order, restore = hessian.order, hessian.order.argsort()
+    grid, order, restore = grid.shared_by(weight), hessian.order, hessian.order.argsort()
     # What is left of a column's cost, once later ones have made up for its error.
     importance = diagonal(hessian.upper).square().gather(1, restore)
     scales, zeros = fit_grid(weight, grid, importance, ops)
@@ -53,7 +53,7 @@ def solve(
     columns = _Columns(
         weight=ordered,
         error=torch.empty_like(ordered),
-        groups=order // (order.shape[1] // scales.shape[2]),
+        groups=order // grid.group_size(order.shape[1]),
         scales=scales.mT.contiguous(),
         zeros=zeros.mT.contiguous(),
         grid=grid,
@@ -61,13 +61,14 @@ def solve(
     )
     _round_with_feedback(columns, hessian.upper)
     for _ in range(rounds):
-        _refit_scales(columns, hessian.matrix, restore)
+        if grid.scheme.rows == 1:
+            _refit_scales(columns, hessian.matrix, restore)
         _descend(columns, hessian.matrix)
 
-    steps = ordered.sub_(columns.error).div_(take_rows(columns.scales, columns.groups)).round_()
-    codes = steps.add_(take_rows(columns.zeros, columns.groups)).byte()
-    codes = take_rows(codes, restore).mT.contiguous()
-    return PackedWeight(codes, columns.scales.mT, zeros.byte(), grid.scheme)
+    steps = ordered.sub_(columns.error).div_(take_rows(columns.scales, columns.groups))
+    levels = grid.levels.exact_(steps).add_(take_rows(columns.zeros, columns.groups))
+    packed = grid.pack(levels, columns.scales.mT, zeros)
+    return replace(packed, codes=take_rows(packed.codes, restore).mT.contiguous())
 
 
 def _round_with_feedback(columns: _Columns, upper: torch.Tensor) -> None:
@@ -91,12 +92,13 @@ def _descend(columns: _Columns, hessian: torch.Tensor) -> None:
 def _refit_scales(columns: _Columns, hessian: torch.Tensor, restore: torch.Tensor) -> None:
     """Move each group's scale to its best value, given the codes and all the other groups."""
     member = torch.arange(len(restore), device=restore.device)[:, None]
-    groups = columns.grid.grouped(restore).unbind(1)
+    grid, levels = columns.grid.map(lambda peaks: peaks.mT), columns.grid.levels
+    groups = restore.split(grid.group_size(restore.shape[1]), 1)
     for scale, at in zip(columns.scales.split(1, 1), groups, strict=True):
         weight, rows = take_rows(columns.weight, at), take_rows(hessian, at)
-        steps = (weight - take_rows(columns.error, at)).div_(scale).round_()
+        steps = levels.exact_((weight - take_rows(columns.error, at)).div_(scale))
         gain = (steps * (rows @ columns.error)).sum(1, keepdim=True)
         curvature = (steps * (take_columns(rows, at) @ steps)).sum(1, keepdim=True)
         move = (gain / curvature.clamp(min=1e-30)).clamp(-scale / 4, scale / 4)
-        scale.copy_(columns.grid.storable(scale + move))
+        scale.copy_(grid.storable(scale + move))
         columns.error[member, at] = weight.addcmul_(steps, scale, value=-1)

@@ -3,16 +3,24 @@
 Weights are ... x outputs x inputs, and scales and zeros are ... x outputs x groups.
 """
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+from quantship.checkpoint.numbers import FP8, power_of_two_below
 from quantship.checkpoint.packed import PackedWeight
-from quantship.checkpoint.schemes import Scheme
+from quantship.checkpoint.schemes import E4M3, E8M0, EVERY_ROW, PER_CHANNEL, Scheme
+from quantship.quantization.levels import Floats, Levels, levels_of
 from quantship.quantization.ops import TORCH_OPS, Ops
 
 CLIPPINGS, CLIPPING_STEP = 8, 0.03  # each candidate's range is so much narrower than the last
 SMALLEST_SCALE = 2.0**-24  # float16's, so that an all-zero group divides safely
+# A global scale leaves room for a group's largest weight to take this level, and not the top one.
+LOWEST_PEAK_LEVEL = 4
 
 
 @dataclass(frozen=True)
@@ -21,34 +29,95 @@ class Grid:
 
     scheme: Scheme
     dtype: torch.dtype
+    # Where rows share a scale: for each row, the size of the largest weight under that scale.
+    # It is ... x outputs x 1 for a global scale, and ... x outputs x groups otherwise.
+    peaks: torch.Tensor | None = None
 
     @property
-    def top(self) -> int:
-        """The highest code."""
-        return (1 << self.scheme.bits) - 1
+    def levels(self) -> Levels:
+        return levels_of(self.scheme)
 
-    def storable(self, scales: torch.Tensor) -> torch.Tensor:
-        """Round scales so that neither the file's float16 nor vLLM's cast to `dtype` moves them."""
-        return scales.clamp(min=SMALLEST_SCALE).to(self.dtype).half().float()
+    @property
+    def global_scales(self) -> torch.Tensor | None:
+        """NVFP4's, for each row. As a power of two it is exact however a server applies it."""
+        if not self.scheme.has_global_scale:
+            return None
+        assert self.peaks is not None
+        room = FP8.largest * LOWEST_PEAK_LEVEL / self.peaks.clamp(min=SMALLEST_SCALE)
+        return power_of_two_below(room)
+
+    def group_size(self, columns: int) -> int:
+        size = self.scheme.group_size
+        return columns if size == PER_CHANNEL else min(size, columns)
 
     def grouped(self, values: torch.Tensor) -> torch.Tensor:
-        return torch.unflatten(values, -1, (self.scheme.groups(values.shape[-1]), -1))
+        """Values with an axis for their groups. A short last group is filled up with zeros."""
+        size = self.group_size(values.shape[-1])
+        if short := -values.shape[-1] % size:
+            values = torch.nn.functional.pad(values, (0, short))
+        return torch.unflatten(values, -1, (-1, size))
+
+    def shared_by(self, weight: torch.Tensor, parts: Sequence[int] = ()) -> Grid:
+        """The grid with the scales that rows share fixed, so that rows can be solved apart.
+
+        `parts` are the heights of the linears that the matrix joins. No block spans two.
+        """
+        height, overall = self.scheme.rows, self.scheme.has_global_scale
+        if self.peaks is not None or (height == 1 and not overall):
+            return self
+        groups = weight[..., None, :] if overall else self.grouped(weight)
+        peaks = torch.maximum(groups.amax(-1), -groups.amin(-1)).float()
+        if overall or height == EVERY_ROW:
+            return replace(self, peaks=peaks.amax(-2, keepdim=True).expand_as(peaks))
+        linears = torch.split(peaks, list(parts), -2) if parts else (peaks,)
+        return replace(self, peaks=torch.cat([_block_peaks(p, height) for p in linears], -2))
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Grid:
+        """The grid of the rows that `change` takes from a weight."""
+        return self if self.peaks is None else replace(self, peaks=change(self.peaks))
+
+    def rows(self, at: slice) -> Grid:
+        return self.map(lambda peaks: peaks[..., at, :])
+
+    def storable(self, scales: torch.Tensor) -> torch.Tensor:
+        """Round scales so that neither the file's type nor the server moves them."""
+        if (overall := self.global_scales) is not None:
+            # Marlin reads a subnormal scale as 0.
+            return FP8.round_((scales * overall).clamp_(min=FP8.smallest_normal)).div_(overall)
+        scales = scales.clamp(min=SMALLEST_SCALE)
+        if self.scheme.scale_dtype == E8M0:
+            return power_of_two_below(scales * 2**0.5)
+        return scales.to(self.dtype).to(getattr(torch, self.scheme.scale_dtype)).float()
+
+    def pack(self, levels: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> PackedWeight:
+        codes = self.levels.encode(levels)
+        return PackedWeight(codes, scales, zeros.byte(), self.scheme, None, self.global_scales)
+
+
+def _block_peaks(peaks: torch.Tensor, height: int) -> torch.Tensor:
+    rows = peaks.shape[-2]
+    blocks = torch.unflatten(
+        torch.nn.functional.pad(peaks, (0, 0, 0, -rows % height)), -2, (-1, height)
+    )
+    return blocks.amax(-2, keepdim=True).expand_as(blocks).flatten(-3, -2)[..., :rows, :]
 
 
 def fit_grid(
     weight: torch.Tensor, grid: Grid, importance: torch.Tensor | None = None, ops: Ops = TORCH_OPS
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Scales and zeros that span each group or, for a stack, clip it for the least error.
+    """Scales and zeros that span each group or, for a stack, give it the least error.
 
     `importance` is stack x inputs, and weights each column's squared error.
     """
+    grid = grid.shared_by(weight)
+    if grid.scheme.rows != 1:
+        return _shared(grid)
     groups = grid.grouped(weight)
     low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
     if importance is None:
         return _spanning(low, high, grid)
-    kept = 1 - CLIPPING_STEP * torch.arange(CLIPPINGS, device=weight.device).view(-1, 1, 1, 1)
-    scales, zeros = _spanning(low * kept, high * kept, grid)
-    errors = ops.clipping_errors(groups, grid.grouped(importance), scales, zeros, grid.top)
+    scales, zeros = _candidates(low, high, grid)
+    errors = ops.clipping_errors(groups, grid.grouped(importance), scales, zeros, grid.levels)
     best = errors.min(0, keepdim=True).indices
     return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
@@ -56,19 +125,68 @@ def fit_grid(
 def round_to_nearest(
     weight: torch.Tensor, grid: Grid, importance: torch.Tensor | None = None, ops: Ops = TORCH_OPS
 ) -> PackedWeight:
+    grid = grid.shared_by(weight)
     scales, zeros = fit_grid(weight, grid, importance, ops)
-    codes = (grid.grouped(weight) / scales[..., None]).round_().add_(zeros[..., None])
-    return PackedWeight(
-        codes.clamp_(0, grid.top).flatten(-2).byte(), scales, zeros.byte(), grid.scheme
-    )
+    steps = grid.grouped(weight) / scales[..., None]
+    if isinstance(grid.levels, Floats):
+        levels = grid.levels.nearest(steps)
+    else:
+        levels = steps.round_().add_(zeros[..., None]).clamp_(0, grid.levels.top)
+    return grid.pack(levels.flatten(-2)[..., : weight.shape[-1]], scales, zeros)
+
+
+def join_rows(parts: Sequence[PackedWeight]) -> PackedWeight:
+    """The weight whose rows are those of the parts in turn."""
+    names = [name for name, value in vars(parts[0]).items() if isinstance(value, torch.Tensor)]
+    joined: dict[str, Any] = {n: torch.cat([getattr(p, n) for p in parts], -2) for n in names}
+    return replace(parts[0], **joined)
+
+
+def _candidates(
+    low: torch.Tensor, high: torch.Tensor, grid: Grid
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales and zeros to choose among, along a new first axis."""
+    count = 2 if grid.scheme.scale_dtype == E8M0 else CLIPPINGS
+    step = torch.arange(count, device=low.device).view(-1, 1, 1, 1)
+    if grid.scheme.scale_dtype == E8M0:
+        reach = 0.5**step
+    elif grid.scheme.scale_dtype == E4M3:
+        reach = 2 ** ((step - 2) / count)
+    elif grid.scheme.type == "float":
+        reach = 2 ** (step / count)
+    else:
+        reach = 1 - CLIPPING_STEP * step
+    return _spanning(low * reach, high * reach, grid)
+
+
+def _shared(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales of a tensor or of its blocks.
+
+    Floats lose nothing to a power of two, and DeepGEMM would round them again to one.
+    """
+    assert grid.peaks is not None
+    if grid.scheme.type == "int":
+        return _spanning(-grid.peaks, grid.peaks, grid)
+    scales = grid.storable(power_of_two_above(grid.peaks / grid.levels.top))
+    return scales, torch.zeros_like(scales)
 
 
 def _spanning(
     low: torch.Tensor, high: torch.Tensor, grid: Grid
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    top = grid.levels.top
+    if grid.scheme.type == "float":
+        scales = torch.maximum(-low, high) / top
+        scales = power_of_two_above(scales) if grid.scheme.scale_dtype == E8M0 else scales
+        return grid.storable(scales), torch.zeros_like(scales)
     if grid.scheme.symmetric:
-        middle = (grid.top + 1) // 2  # there is one more step below zero than above it
+        middle = (top + 1) // 2  # there is one more step below zero than above it
         scales = grid.storable(torch.maximum(-low / middle, high / (middle - 1)))
         return scales, torch.full_like(scales, middle)
-    scales = grid.storable((high - low) / grid.top)
-    return scales, (-low / scales).round_().clamp_(0, grid.top)
+    scales = grid.storable((high - low) / top)
+    return scales, (-low / scales).round_().clamp_(0, top)
+
+
+def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
+    """The smallest power of two that is no less than each value."""
+    return power_of_two_below(values * (2 - 2**-23))

@@ -10,15 +10,38 @@ import torch
 import triton
 import triton.language as tl
 
+from quantship.quantization.levels import Integers, Levels
+
 SWEEP_TILE = {"panel": 64, "share": 32}
 CLIPPING_TILE = {"share": 32}
 PRODUCT_TILE = {"side": 128, "depth": 32, "num_warps": 8}
 
 
 @triton.jit
+def nearest(values, zero, top, mantissa: tl.constexpr, smallest_normal: tl.constexpr):
+    """The nearest level, less the zero point. An integer has no mantissa."""
+    if mantissa == 0:
+        steps = tl.minimum(tl.maximum(tl.floor(values + 0.5), -zero), top - zero)
+    else:
+        values = tl.minimum(tl.maximum(values, -top), top)
+        exponent = tl.maximum(tl.abs(values), smallest_normal).to(tl.int32, bitcast=True) >> 23
+        spacing = ((exponent - mantissa) << 23).to(tl.float32, bitcast=True)
+        inverse = ((254 + mantissa - exponent) << 23).to(tl.float32, bitcast=True)
+        steps = tl.floor(values * inverse + 0.5) * spacing
+    return steps
+
+
+def _constants(levels: Levels) -> dict[str, float]:
+    if isinstance(levels, Integers):
+        return {"mantissa": 0, "smallest_normal": 0.0}
+    return {"mantissa": levels.number.mantissa, "smallest_normal": levels.number.smallest_normal}
+
+
+@triton.jit
 def clipping_kernel(
     weights, importance, scales, zeros, errors, cells, cells_per_matrix, groups, size, top,
     candidates, share: tl.constexpr, width: tl.constexpr,
+    mantissa: tl.constexpr, smallest_normal: tl.constexpr,
 ):  # fmt: skip
     """A program takes `share` cells, each one group of one output, through every candidate."""
     cell = tl.program_id(0).to(tl.int64) * share + tl.arange(0, share)
@@ -33,8 +56,7 @@ def clipping_kernel(
             inside = real[:, None] & (column < size)
             exact = tl.load(weights + cell[:, None] * size + column, inside, other=0.0)
             exact *= (1.0 / scale)[:, None]
-            steps = tl.maximum(tl.floor(exact + 0.5), -zero[:, None])
-            miss = tl.minimum(steps, top - zero[:, None]) - exact
+            miss = nearest(exact, zero[:, None], top, mantissa, smallest_normal) - exact
             cost = tl.load(importance + group[:, None] * size + column, inside, other=0.0)
             error += tl.sum(miss * miss * cost, 1)
         tl.store(errors + at, error * scale * scale, real)
@@ -46,14 +68,14 @@ def clipping_errors(
     importance: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor,
-    top: int,
+    levels: Levels,
 ) -> torch.Tensor:
     stack, outputs, count, size = groups.shape
     errors, cells = scales.new_empty(scales.shape), stack * outputs * count
     tensors = (tensor.contiguous() for tensor in (groups, importance, scales, zeros))
     clipping_kernel[(triton.cdiv(cells, CLIPPING_TILE["share"]),)](
-        *tensors, errors, cells, outputs * count, count, size, top, len(scales),
-        width=min(128, triton.next_power_of_2(size)), **CLIPPING_TILE,
+        *tensors, errors, cells, outputs * count, count, size, int(levels.top), len(scales),
+        width=min(128, triton.next_power_of_2(size)), **CLIPPING_TILE, **_constants(levels),
     )  # fmt: skip
     return errors
 
@@ -61,7 +83,7 @@ def clipping_errors(
 @triton.jit
 def sweep_kernel(
     targets, base, feedback, groups, scales, zeros, errors, columns, outputs, group_count, top,
-    panel: tl.constexpr, share: tl.constexpr,
+    panel: tl.constexpr, share: tl.constexpr, mantissa: tl.constexpr, smallest_normal: tl.constexpr,
 ):  # fmt: skip
     """Outputs are independent, so a program takes `share` of them, and keeps them in registers."""
     member = tl.program_id(1).to(tl.int64)
@@ -75,12 +97,12 @@ def sweep_kernel(
     tile, value = tl.load(targets + at, inside, other=0.0), tl.load(base + at, inside, other=0.0)
     inverse = 1.0 / scale
     for j in range(columns - 1):
-        steps = tl.minimum(tl.maximum(tl.floor(tile * inverse + 0.5), -zero), top - zero)
+        steps = nearest(tile * inverse, zero, top, mantissa, smallest_normal)
         error = tl.sum(tl.where(column[:, None] == j, value - steps * scale, 0.0), 0)
         later = (column > j) & (column < columns)
         weight = tl.load(feedback + (member * columns + j) * columns + column, later, other=0.0)
         tile += weight[:, None] * error[None, :]
-    steps = tl.minimum(tl.maximum(tl.floor(tile * inverse + 0.5), -zero), top - zero)
+    steps = nearest(tile * inverse, zero, top, mantissa, smallest_normal)
     tl.store(errors + at, value - steps * scale, inside)
 
 
@@ -91,14 +113,15 @@ def sweep(
     groups: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor,
-    top: int,
+    levels: Levels,
 ) -> torch.Tensor:
     stack, columns, outputs = base.shape
     errors = base.new_empty(base.shape)
     tensors = (tensor.contiguous() for tensor in (targets, base, feedback, groups, scales, zeros))
     sweep_kernel[triton.cdiv(outputs, SWEEP_TILE["share"]), stack](
-        *tensors, errors, columns, outputs, scales.shape[1], top, **SWEEP_TILE
-    )
+        *tensors, errors, columns, outputs, scales.shape[1], int(levels.top),
+        **SWEEP_TILE, **_constants(levels),
+    )  # fmt: skip
     return errors
 
 

@@ -11,16 +11,15 @@ from itertools import pairwise
 
 import torch
 
+from quantship.checkpoint.numbers import FP4, FP8
 from quantship.model.experts import grouped_linear
 from quantship.model.hardware import cpu_has_bfloat16, float32_products_in
+from quantship.quantization.levels import Floats, Integers, Levels
 
 PANEL = 64  # the most columns that `sweep` takes
 STRIP = 192  # the fewest rows of a Hessian that are worth a product of their own
 MOST_STRIPS = 12
 WEIGHTS_IN_CACHE = 1 << 18
-# float32 has no fractions from here on, so adding this rounds. `torch.round` would wake every
-# thread for each column, which takes longer than the work.
-WHOLE = 1.5 * 2**23
 
 
 def add_product(
@@ -51,7 +50,7 @@ def clipping_errors(
     importance: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor,
-    top: int,
+    levels: Levels,
 ) -> torch.Tensor:
     """The weighted squared error of rounding each group onto each candidate grid.
 
@@ -69,7 +68,7 @@ def clipping_errors(
         chunk, candidates = groups[:, rows], (tensor[:, :, rows] for tensor in operands)
         for error, inverse, zero in zip(*candidates, strict=True):
             exact = (chunk * inverse).add_(zero)
-            miss = exact.round().clamp_(0, top).sub_(exact)
+            miss = levels.nearest(exact).sub_(exact)
             torch.linalg.vector_norm(miss.mul_(roots), dim=-1, out=error)
     return errors.mul_(scales).square_()
 
@@ -81,7 +80,7 @@ def sweep(
     groups: torch.Tensor,
     scales: torch.Tensor,
     zeros: torch.Tensor,
-    top: int,
+    levels: Levels,
 ) -> torch.Tensor:
     """Round a panel's columns in turn, which is GPTQ's one sequential loop.
 
@@ -92,15 +91,14 @@ def sweep(
     """
     member = torch.arange(len(base), device=base.device)[:, None]
     scale, errors = scales[member, groups], torch.zeros_like(targets)
-    whole = base.new_full((), WHOLE)
-    offset = zeros[member, groups].mul_(scale)  # with it, a value over its scale is a code
+    round_ = levels.rounder(base)
+    offset = zeros[member, groups].mul_(scale)  # with it, a value over its scale is a level
     panel = (targets.add_(offset), feedback.triu(1).mT.contiguous(), base + offset, scale, errors)
     columns = zip(*(t[:, :, None].unbind(1) for t in panel), strict=True)
     with float32_products_in(torch.backends.mkldnn, "ieee"):  # oneDNN is slow for a single row
         for target, weight, value, step, error in columns:
-            codes = torch.addcdiv(whole, target.baddbmm_(weight, errors), step, out=target)
-            codes.clamp_(WHOLE, WHOLE + top).sub_(whole)
-            torch.addcmul(value, codes, step, value=-1, out=error)
+            level = round_(target.baddbmm_(weight, errors), step)
+            torch.addcmul(value, level, step, value=-1, out=error)
     return errors
 
 
@@ -175,19 +173,22 @@ def trial(ops: Ops, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[
     def draw(low: int, high: int, *shape: int) -> torch.Tensor:
         return torch.randint(low, high, shape, generator=generator).float().to(device)
 
-    for size in (32, 160):
-        grids = 2 ** draw(-1, 2, 3, 2, 9, 5), draw(4, 12, 3, 2, 9, 5)
+    def grid(levels: Levels, *shape: int) -> tuple[torch.Tensor, torch.Tensor, Levels]:
+        return 2 ** draw(-1, 2, *shape), draw(4, 12, *shape) * isinstance(levels, Integers), levels
+
+    types = (Integers(15), Floats(FP4), Floats(FP8))
+    for size, levels in zip((160, 16, 160), types, strict=True):
         groups, importance = draw(-80, 80, 2, 9, 5, size) / 8, draw(1, 4, 2, 5, size)
-        yield "clipping_errors", ops.clipping_errors(groups, importance, *grids, 15)
+        yield "clipping_errors", ops.clipping_errors(groups, importance, *grid(levels, 3, 2, 9, 5))
 
     # Feedback from the column before alone keeps the fractions short, and from the first, far.
     columns = PANEL - 8
     feedback = torch.eye(columns, device=device).roll(1, 1) * draw(-1, 2, 2, columns, columns)
     feedback[:, 0] = draw(-2, 3, 2, columns)
     base, groups = draw(-24, 24, 2, columns, 40) / 8, draw(0, 3, 2, columns).long()
-    grids = 2 ** draw(-1, 2, 2, 3, 40), draw(4, 12, 2, 3, 40)
-    targets = base + 1 / 64  # which keeps every target off a tie
-    yield "sweep", ops.sweep(targets, base, feedback, groups, *grids, 15)
+    for levels in types:
+        targets = base + 2**-13  # which keeps every target off a tie
+        yield "sweep", ops.sweep(targets, base, feedback, groups, *grid(levels, 2, 3, 40))
 
     inputs, others = (draw(-1, 2, 90, 136).to(dtype) for _ in range(2))
     tokens, shares = draw(0, 90, 200).long(), 2 ** draw(-1, 1, 200)

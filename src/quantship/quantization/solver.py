@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from quantship.checkpoint.packed import PackedWeight
 from quantship.quantization import gptq
-from quantship.quantization.grid import Grid, round_to_nearest
+from quantship.quantization.grid import Grid, join_rows, round_to_nearest
 from quantship.quantization.hessian import Factored, Statistics, diagonal, factor, take_rows
 from quantship.quantization.ops import TORCH_OPS, Ops
 from quantship.quantization.workers import Team
@@ -28,7 +29,7 @@ ROW_GROUPS = 8  # with a Fisher matrix; more would gain little
 class Solver:
     """A method with its settings, and the kernels and workers that carry it out."""
 
-    method: str  # gptq or awq
+    method: str  # gptq, awq or rtn
     effort: str
     grid: Grid
     ops: Ops = TORCH_OPS
@@ -37,45 +38,54 @@ class Solver:
     @property
     def corrects(self) -> bool:
         """Whether layers aim to undo the error of those before them."""
-        return CORRECTION[self.effort] > 0
+        return self.method != "rtn" and CORRECTION[self.effort] > 0
 
     def solve(
         self,
         weight: torch.Tensor,
-        seen: Statistics,
+        seen: Statistics | None,
         layers: Sequence[str],
         fisher: torch.Tensor | None = None,
+        parts: Sequence[int] = (),
     ) -> tuple[PackedWeight, torch.Tensor]:
         """The packed stack, and the attempt at which each Hessian factored.
 
-        `fisher` says what an error in the layer's output costs the whole model.
+        `fisher` says what an error in the layer's output costs the whole model. `parts` are the
+        heights of the linears that the matrix joins. Only `rtn` can do without statistics.
         """
         team, count = self.team, len(weight)
+        unfactored = weight.new_zeros(count, dtype=torch.long)
+        if self.method == "rtn":
+            grid = self.grid.shared_by(weight, parts)
+            return round_to_nearest(weight, grid, ops=self.ops), unfactored
+        assert seen is not None
         if 1 < team.size <= count:  # workers take whole experts, and otherwise rows
             mine, alone = team.share(count), replace(self, team=Team())
             seen = Statistics(**{name: total[mine] for name, total in seen.sums.items()})
-            packed, attempts = alone.solve(weight[mine], seen, layers[mine], fisher)
+            packed, attempts = alone.solve(weight[mine], seen, layers[mine], fisher, parts)
             return packed.map(lambda t: team.gather(t, 0, count)), team.gather(attempts, 0, count)
         if self.method == "awq" and not self.corrects:
-            packed = round_to_nearest(weight, self.grid, diagonal(seen.hessian), self.ops)
-            return packed, weight.new_zeros(count, dtype=torch.long)
+            grid = self.grid.shared_by(weight, parts)
+            return round_to_nearest(weight, grid, diagonal(seen.hessian), self.ops), unfactored
         shrinkage = SHRINKAGE + SAMPLING_SHRINKAGE * weight.shape[2] / seen.tokens[:, None]
         factored = factor(seen.hessian, layers, shrinkage.clamp(max=MOST_SHRINKAGE))
         weight = _corrected(weight, factored, seen, CORRECTION[self.effort])
+        # The corrected weight is the one to span, and every worker must span it alike.
+        grid = self.grid.shared_by(weight, parts).map(team.agreed)
         if fisher is None:
-            return self._solve_rows(weight, factored), factored.attempts
-        return self._solve_in_row_groups(weight, factored, fisher, layers[0]), factored.attempts
+            return self._solve_rows(weight, grid, factored), factored.attempts
+        packed = self._solve_in_row_groups(weight, grid, factored, fisher, layers[0])
+        return packed, factored.attempts
 
-    def _solve_rows(self, weight: torch.Tensor, hessian: Factored) -> PackedWeight:
+    def _solve_rows(self, weight: torch.Tensor, grid: Grid, hessian: Factored) -> PackedWeight:
         count = weight.shape[1]
         team = self.team if count >= self.team.size else Team()
-        packed = gptq.solve(
-            weight[:, team.share(count)], hessian, self.grid, ROUNDS[self.effort], self.ops
-        )
+        mine, rounds = team.share(count), ROUNDS[self.effort]
+        packed = gptq.solve(weight[:, mine], hessian, grid.rows(mine), rounds, self.ops)
         return packed.map(lambda part: team.gather(part, 1, count))
 
     def _solve_in_row_groups(
-        self, weight: torch.Tensor, hessian: Factored, fisher: torch.Tensor, layer: str
+        self, weight: torch.Tensor, grid: Grid, hessian: Factored, fisher: torch.Tensor, layer: str
     ) -> PackedWeight:
         """GPTQ's feedback along the outputs too: later rows make up for the errors of earlier ones.
 
@@ -83,20 +93,17 @@ class Solver:
         """
         outputs = factor(fisher[None], [layer], FISHER_SHRINKAGE)
         order, upper = outputs.order.expand(len(weight), -1), outputs.upper[0]
-        weight, parts = take_rows(weight, order), []
+        weight, grid, parts = take_rows(weight, order), grid.map(partial(take_rows, rows=order)), []
         errors, size = torch.empty_like(weight), -(-len(upper) // ROW_GROUPS)
         for start in range(0, len(upper), size):
             rows = slice(start, start + size)
             feedback = torch.linalg.solve_triangular(
                 upper[rows, rows], upper[:start, rows], upper=True, left=False
             )
-            parts.append(
-                self._solve_rows(weight[:, rows] + feedback.T @ errors[:, :start], hessian)
-            )
+            target = weight[:, rows] + feedback.T @ errors[:, :start]
+            parts.append(self._solve_rows(target, grid.rows(rows), hessian))
             errors[:, rows] = weight[:, rows] - parts[-1].dequantize()
-        tensors = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
-        codes, scales, zeros = (take_rows(torch.cat(t, 1), order.argsort()) for t in tensors)
-        return PackedWeight(codes, scales, zeros, self.grid.scheme)
+        return join_rows(parts).map(partial(take_rows, rows=order.argsort()))
 
 
 def _corrected(

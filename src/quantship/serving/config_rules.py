@@ -4,18 +4,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from quantship.checkpoint.conventions import text_config
+from quantship.checkpoint.config_groups import compression_format, group_scheme
+from quantship.checkpoint.conventions import method_of, text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.packed import Packing
-from quantship.checkpoint.schemes import PER_CHANNEL
+from quantship.checkpoint.packed import INPUT_SCALES, Packing
+from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import Problem
-from quantship.serving.versions import NO_FLOAT16, Rules
+from quantship.serving.kernels import BLOCK, NEED_BFLOAT16, kernels_for
+from quantship.serving.versions import NO_FLOAT16, OLD, Rules
 from quantship.system.files import read_bytes, read_json
 from quantship.system.text import listed
 
 _OLD_KEYS = {"bits": "w_bit", "group_size": "q_group_size"}
+_DTYPE = ("dtype", "torch_dtype")
 _LATENT_SIZES, _CACHE_BLOCK = (320, 512, 576), 16
 _LAST_WORD = "Goodbye"
+# The values of `format` under which vLLM takes one byte a weight.
+_BYTE_FORMATS = ("naive-quantized", "int-quantized", "float-quantized", "nvfp4-pack-quantized")
+_NEEDED_KEYS = {"fp8": ("activation_scheme",), "modelopt": ("quant_algo",)}
 
 
 def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
@@ -24,21 +30,61 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
     for warning in model.warnings:
         yield Problem(warning, "config.json", code="config")
     in_config = model.config.keys() & {"quantization_config", "compression_config"}
-    if declared and model.packed and not in_config:
+    if declared and model.packed and not in_config and method_of(declared) != "modelopt":
         cause = "it has no `quantization_config`, and vLLM does not look in the file beside it"
         yield Problem(cause, "config.json", code="config")
     for packing in model.packings:
         if reason := unsupported_reason(packing, rules):
-            yield Problem(f"{vllm} {reason}", code="format")
+            code = "too-new" if is_too_new(packing, rules) else "format"
+            yield Problem(f"{vllm} {reason}", code=code)
         if not (allowed := rules.formats.get(packing.format)):
             continue
         flagged = declared.get("desc_act") or "weight_g_idx" in packing.parts
         if flagged and packing.scheme.group_size != PER_CHANNEL and not allowed.desc_act:
             yield Problem(f"{vllm} does not serve grouped `desc_act`", code="desc-act")
-        keys = ("quant_method", *allowed.config_keys) if declared else ()
+        if cause := _misnamed_part(packing):
+            yield Problem(f"{vllm} {cause}", code="format")
+        needed = ("quant_method", *allowed.config_keys, *_NEEDED_KEYS.get(method_of(declared), ()))
+        keys = needed if declared else ()
         if absent := [key for key in keys if not {key, _OLD_KEYS.get(key)} & declared.keys()]:
             cause = f"its `quantization_config` lacks {listed(absent)}"
             yield Problem(cause, "config.json", code="config")
+    if method_of(declared) == "compressed-tensors":
+        yield from _group_problems(declared, rules)
+
+
+def _group_problems(declared: Mapping[str, Any], rules: Rules) -> Iterator[Problem]:
+    """Yield the config groups for which vLLM finds no scheme, going by their `format`."""
+    for name, group in (declared.get("config_groups") or {}).items():
+        if not (scheme := group_scheme(group)):
+            continue
+        kernels, is_old = kernels_for(scheme), rules.release == OLD.release
+        given = (not is_old and group.get("format")) or declared.get("format")
+        takes = {"WNA16": ("pack-quantized",), "W8A8": _BYTE_FORMATS, "FP8": _BYTE_FORMATS}
+        if given in takes.get(str(kernels).removesuffix("_BLOCK"), (given,)):
+            continue
+        if is_old and given == "mixed-precision":
+            cause = f"vLLM {rules.version} predates `format: mixed-precision`"
+            yield Problem(cause, "config.json", code="too-new")
+        else:
+            cause = f"vLLM reads {name} only as `format: {compression_format(scheme)}`, not {given}"
+            yield Problem(cause, "config.json", code="config")
+
+
+def _misnamed_part(packing: Packing) -> str:
+    """Say which of an FP8 or FP4 layer's scales vLLM has no parameter for."""
+    if packing.format not in ("fp8", "int8", "fp4"):
+        return ""
+    scheme, is_modelopt = packing.scheme, packing.variant == "modelopt"
+    scale = "weight_scale" + "_inv" * (packing.variant == "official" and scheme.rows == BLOCK)
+    if scale not in packing.parts:
+        return f"looks for `{scale}`, which the config implies, and not for `{packing.parts[1]}`"
+    # Mistral's own name for it is mapped, and ModelOpt's loader drops one that is not needed.
+    static = (scheme.input_scale, "activation_scale") if scheme.input_scale else ()
+    known = ("input_scale",) if is_modelopt and (static or scheme.bits == 4) else static
+    if extra := [part for part in packing.parts if part in INPUT_SCALES and part not in known]:
+        return f"has no place for `{extra[0]}` in {scheme.label}"
+    return ""
 
 
 def reorders_columns(model: ModelInfo) -> bool:
@@ -53,8 +99,16 @@ def reorders_columns(model: ModelInfo) -> bool:
 def unsupported_reason(packing: Packing, rules: Rules) -> str | None:
     """Say why vLLM cannot serve this packing, or return None if it can."""
     scheme, allowed = packing.scheme, rules.formats.get(packing.format)
+    if is_too_new(packing, rules):
+        return f"predates {scheme.label}"
     if not allowed:
         return f"does not serve {packing.format} without a plugin, and never across GPUs"
+    if packing.format == "int8" and compression_format(scheme) == "pack-quantized":
+        return f"reads {scheme.label} only if it is packed into 32-bit words"
+    if kernels_for(scheme) == "W4AFP8" and (scheme.group_size, scheme.symmetric) != (BLOCK, True):
+        return f"serves FP8 inputs to 4-bit weights only in symmetric groups of {BLOCK}"
+    if packing.variant == "e5m2":
+        return "would misread e5m2 weights as e4m3"
     if scheme.bits not in allowed.bits:
         return f"does not serve {scheme.bits}-bit {packing.format}"
     if allowed.groups and scheme.group_size not in allowed.groups:
@@ -66,6 +120,44 @@ def unsupported_reason(packing: Packing, rules: Rules) -> str | None:
     if packing.variant == "gptq_v2" and allowed.asymmetric:  # else it ignores the zero points
         return "would misread version-2 zero points as version 1"
     return None
+
+
+def is_too_new(packing: Packing, rules: Rules) -> bool:
+    """Whether the release is known to lack the packing's kernels. Official FP8 came early."""
+    return packing.variant != "official" and kernels_for(packing.scheme) in rules.lacks
+
+
+def scheme_doubt(model: ModelInfo, rules: Rules) -> str:
+    """Say which scheme, or way to declare it, the rules cannot judge for this release."""
+    declared, late = model.declared, []
+    for packing in model.packings:
+        if not kernels_for(packing.scheme) or packing.variant == "fbgemm":
+            stored = f" as {method_of(declared)}" if packing.variant else ""
+            return f"the rules do not cover {packing.scheme.label}{stored}"
+        if is_too_new(packing, OLD) or packing.scheme.bits in (5, 6, 7):
+            late.append(packing.scheme.label)
+        elif packing.format == "compressed-tensors" and packing.scheme.bits < 4:
+            late.append(f"{packing.scheme.label} as compressed-tensors")
+    if declared.get("quant_algo") == "MIXED_PRECISION":
+        return "the rules do not cover ModelOpt's mixed precision"
+    late += ["ModelOpt's checkpoints"] * (method_of(declared) == "modelopt")
+    late += ["a mix of schemes"] * (len({weights_of(p) for p in model.packings}) > 1)
+    if late and rules.predates_current:
+        return f"the rules do not say whether vLLM {rules.version} already serves {late[0]}"
+    return ""
+
+
+def weights_of(packing: Packing) -> Scheme:
+    """A packing's scheme, whatever 16-bit or 32-bit type its scales have."""
+    return packing.scheme.with_scales_in("float16")
+
+
+def needs_bfloat16(model: ModelInfo) -> bool:
+    """Whether its config asks for float16, which some GPU's kernel for a scheme does not take."""
+    config = text_config(model.config)
+    dtype = next(filter(None, (c.get(k) for c in (model.config, config) for k in _DTYPE)), None)
+    is_needed = any(kernels_for(packing.scheme) in NEED_BFLOAT16 for packing in model.packings)
+    return is_needed and (dtype or model.dtype) == "float16"
 
 
 def missing_settings(model: ModelInfo) -> dict[str, Any]:
@@ -129,6 +221,8 @@ def side_file_warnings(model: ModelInfo, rules: Rules) -> Iterator[str]:
         yield "the config says float32, and vLLM will round it to 16 bits"
     if dtype == "float16" and model.config.get("model_type") in NO_FLOAT16:
         yield "vLLM does not run this family in float16, and will cast it to bfloat16"
+    if needs_bfloat16(model):
+        yield "its kernels need bfloat16, so vLLM is told to round its float16 tensors to that"
     if not rules.reads_transformers_5:
         if "rope_parameters" in config and "rope_theta" not in config:
             yield (

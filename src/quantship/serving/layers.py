@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from quantship.checkpoint.conventions import Config, leaf, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.packed import Packing
-from quantship.model.fusion import plain_linears
+from quantship.model.fusion import FUSED, fused, plain_linears
 from quantship.model.sizes import head_counts, linear_shape
 from quantship.model.stacks import expert_shape
 from quantship.model.structure import Block, Mixture, Structure
@@ -59,6 +59,22 @@ class Layer:
     shape: tuple[int, ...]
     packing: Packing | None
     shares: Shares = EVENLY
+    # All the layers of the module that vLLM makes of this one and others, if it does. A mixture's
+    # are those of its first expert, and then those of any other that is packed differently.
+    fused: tuple["Layer", ...] = ()
+
+    @property
+    def module_layers(self) -> tuple["Layer", ...]:
+        return self.fused or (self,)
+
+    @property
+    def is_last(self) -> bool:
+        """Whether its outputs end those of its module."""
+        return self.role == self.module_layers[-1].role
+
+    @property
+    def is_replicated(self) -> bool:
+        return self.shares == WHOLE and self.role not in _ATTENTION
 
     @property
     def width(self) -> int:
@@ -69,7 +85,8 @@ class Layer:
         shape = list(self.shape)
         shape[self.axis] = width * len(self.shares)
         packing = self.packing and replace(self.packing, shape=tuple(shape))
-        return replace(self, shape=tuple(shape), packing=packing)
+        fused = tuple(layer.widened(width) for layer in self.fused)
+        return replace(self, shape=tuple(shape), packing=packing, fused=fused)
 
     def segments(self, ranks: int) -> Iterator[Segment]:
         start, total = 0, sum(share for share, _ in self.shares)
@@ -86,12 +103,12 @@ def unknown_linears(structure: Structure) -> list[str]:
 
 
 def layer_counts(model: ModelInfo, structure: Structure) -> Counter[Layer]:
-    """Count each kind and shape of layer. A mixture's first expert stands for them all."""
+    """Count each kind and shape of layer."""
     counts = Counter[Layer]()
     for block in structure.blocks:
         counts.update(_plain_layers(model, block))
         for mixture in block.mixtures:
-            counts.update(dict.fromkeys(expert_layers(model, mixture), mixture.count))
+            counts.update(_expert_counts(model, mixture))
     return counts
 
 
@@ -103,20 +120,34 @@ def every_layer(model: ModelInfo, structure: Structure) -> Iterator[Layer]:
             first = expert_layers(model, mixture)
             for number in range(mixture.count):
                 for layer, name in zip(first, mixture.expert(number), strict=True):
-                    yield replace(layer, module=name, packing=model.packed.get(name))
+                    yield replace(layer, module=name, packing=_packing(model, mixture, name))
 
 
 def expert_layers(model: ModelInfo, mixture: Mixture) -> list[Layer]:
     """The layers of a mixture's first expert, the output last."""
-    (*inputs, output), shape = mixture.expert(0), expert_shape(model, mixture)
-    layouts = [*((name, OUTPUTS, shape[::-1]) for name in inputs), (output, INPUTS, shape)]
-    return [
-        Layer(name, leaf(name), "experts", axis, size, model.packed.get(name))
-        for name, axis, size in layouts
-    ]
+    return list(_expert_counts(model, mixture))[: len(mixture.inputs) + 1]
+
+
+def _expert_counts(model: ModelInfo, mixture: Mixture) -> dict[Layer, int]:
+    """Count a mixture's layers, beginning with its first expert's."""
+    shape, roles = expert_shape(model, mixture), len(mixture.inputs) + 1
+    counts = Counter[Layer]()
+    # Equal packings are mostly one object, and an id is far quicker to hash.
+    ids = list(map(id, map(model.packed.get, mixture.linears)))
+    is_uniform = ids == ids[:roles] * mixture.count
+    for index, name in enumerate(mixture.linears[: roles if is_uniform else None]):
+        axis, size = (INPUTS, shape) if index % roles == roles - 1 else (OUTPUTS, shape[::-1])
+        layer = Layer(name, leaf(name), "experts", axis, size, _packing(model, mixture, name))
+        counts[layer] += mixture.count if is_uniform else 1
+    return {replace(layer, fused=tuple(counts)): count for layer, count in counts.items()}
+
+
+def _packing(model: ModelInfo, mixture: Mixture, linear: str) -> Packing | None:
+    return model.packed.get(linear) or model.packed.get(mixture.name)  # gpt-oss packs its stacks
 
 
 def _plain_layers(model: ModelInfo, block: Block) -> Iterator[Layer]:
+    layers = {}
     for name in (linears := plain_linears(block)):
         role, shape = leaf(name), linear_shape(model, name)
         kind: Kind = "attention" if role in _ATTENTION or ".self_attn." in name else "other"
@@ -124,7 +155,14 @@ def _plain_layers(model: ModelInfo, block: Block) -> Iterator[Layer]:
             kind = "shared expert" if ".shared_" in name else "mlp"
         fixed = _MLP.get(role) or _OTHERS.get(role)
         axis, shares = fixed or (OUTPUTS, _shares(model, name, linears))
-        yield Layer(name, role, kind, axis, shape, model.packed.get(name), shares)
+        layers[name] = Layer(name, role, kind, axis, shape, model.packed.get(name), shares)
+    for module, names in fused(linears).items():
+        if names[1:]:
+            by_role = {leaf(name): layers[name] for name in names}
+            # Where Gemma 4 stores no values' projection, vLLM loads that of the keys again.
+            parts = tuple(by_role.get(role) or layers[names[-1]] for role in FUSED[leaf(module)])
+            layers |= {name: replace(layers[name], fused=parts) for name in names}
+    yield from layers.values()
 
 
 def _shares(model: ModelInfo, name: str, linears: Sequence[str]) -> Shares:

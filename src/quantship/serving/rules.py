@@ -9,9 +9,9 @@ from functools import cached_property
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.formats import WRITABLE
+from quantship.checkpoint.formats import holds, storage
 from quantship.checkpoint.packed import Packing
-from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import Problem, RefusedError
 from quantship.model.catalog import structure_of
 from quantship.model.fusion import plain_linears
@@ -24,8 +24,12 @@ from quantship.serving.config_rules import (
     format_problems,
     kernel_doubt,
     missing_settings,
+    needs_bfloat16,
+    scheme_doubt,
     side_file_warnings,
 )
+from quantship.serving.kernels import kernels_for, slow_kernel
+from quantship.serving.kv_cache import cache_flags, cache_problems, cache_warnings
 from quantship.serving.layers import Layer, layer_counts, unknown_linears
 from quantship.serving.selection import selection_problems
 from quantship.serving.versions import REMOVED, Rules
@@ -76,7 +80,7 @@ class ShardChecker:
             return self.uncovered
         if self.has_files and has_flat_tower(self.model):
             return f"vLLM looks for the tower below `{PUBLISHED_TOWER}`, where `align` puts it"
-        return kernel_doubt(self.model)
+        return scheme_doubt(self.model, self.rules) or kernel_doubt(self.model)
 
     @property
     def structure(self) -> Structure:
@@ -93,6 +97,7 @@ class ShardChecker:
     @cached_property
     def warnings(self) -> list[str]:
         found = [*self.rules.caveats, *side_file_warnings(self.given, self.rules)]
+        found += [] if self.uncovered else cache_warnings(self.model)
         if not self.uncovered and not self.model.config.get("architectures"):
             generator = self.architecture.generator
             found.append(
@@ -178,28 +183,21 @@ class ShardChecker:
             flags += ["--mm-encoder-tp-mode", "data"]
         if self.parts_experts(self.layers, ranks):
             flags.append(EXPERT_PARALLEL)
-        if not self.model.packed or self.rules.pads_tiles:
-            return flags
-        packing = self.model.packings[0]
-        scheme = packing.scheme
-        if packing.format == "bitsandbytes":
-            return [*flags, "--quantization", "bitsandbytes", "--load-format", "bitsandbytes"]
-        beyond_marlin = scheme.bits < 4 or (packing.format == "gptq" and not scheme.symmetric)
-        if packing.format in WRITABLE and (beyond_marlin or self.slow_kernels(ranks)):
-            flags += ["--dtype", "float16"]  # all that the plain kernels take
-            flags += ["--quantization", packing.format] if packing.format in ("awq", "gptq") else []
-        return flags
+        flags += ["--dtype", "bfloat16"] if needs_bfloat16(self.model) else []
+        return [*flags, *cache_flags(self.model, self.rules), *self._plain_kernel_flags(ranks)]
 
     def tracks_weights(self) -> bool:
         """Whether vLLM can be asked to check that it loaded every weight, without a false alarm.
 
-        It gives GPTQ experts biases that no checkpoint has, and some loaders report no experts.
+        It gives GPTQ experts biases that no checkpoint has, and NVFP4A16 input scales, in experts
+        and in all that ModelOpt wrote. Some loaders report no experts.
         """
-        experts = next((p for name, p in self.model.packed.items() if ".experts." in name), None)
-        if not experts:
-            return True
+        routed = {id(p): p for name, p in self.model.packed.items() if ".experts." in name}
         is_reported = self.uncovered or self.architecture.packed_experts == "all"
-        return bool(is_reported) and experts.format != "gptq"
+        if routed and (not is_reported or any(p.format == "gptq" for p in routed.values())):
+            return False
+        with_a_scale = [*routed.values(), *(p for p in self.model.packings if p.variant)]
+        return not any(p.scheme.preset == "NVFP4A16" for p in with_a_scale)
 
     def streaming_problems(self) -> list[Problem]:
         """List what goes wrong only from a bucket, where vLLM sees no header before it builds."""
@@ -229,6 +227,22 @@ class ShardChecker:
         widths = self.architecture.widths
         return min(layer.width for layer in self.layers if widths.get(layer.kind) == setting)
 
+    def _plain_kernel_flags(self, ranks: int) -> list[str]:
+        """List the flags that a release needs where its Marlin cannot take a layer."""
+        if self.rules.pads_tiles:
+            return []
+        integers = [p for p in self.model.packings if kernels_for(p.scheme) == "WNA16"]
+        formats = {packing.format for packing in integers}
+        if "bitsandbytes" in formats:
+            return ["--quantization", "bitsandbytes", "--load-format", "bitsandbytes"]
+        beyond_marlin = any(
+            p.scheme.bits < 4 or (p.format == "gptq" and not p.scheme.symmetric) for p in integers
+        )
+        if not integers or not (beyond_marlin or self.slow_kernels(ranks)):
+            return []
+        named = [["--quantization", format] for format in formats & {"awq", "gptq"}]
+        return ["--dtype", "float16", *next(iter(named), [])]  # all that the plain kernels take
+
     def _uncovered_tensors(self) -> str:
         """Say what the files hold that the rules do not cover, if anything."""
         try:
@@ -249,6 +263,7 @@ class ShardChecker:
                 return f"the rules do not say what vLLM does with {name}"
         covered = [name for block in structure.blocks for name in plain_linears(block)]
         starts = tuple(f"{name}." for name in structure.carried)
+        covered += [mixture.name for mixture in structure.mixtures if self.model_type == "gpt_oss"]
         others = {name for name in self.model.packed if ".experts." not in name} - set(covered)
         if strange := sorted(name for name in others if not f"{name}.".startswith(starts)):
             return f"the rules do not cover a quantized {listed(strange, 2)}"
@@ -259,14 +274,15 @@ class ShardChecker:
         if not (packing := layer.packing):
             return
         vllm, architecture = f"vLLM {self.rules.version}", self.architecture
-        if layer.kind == "experts" and architecture.packed_experts == "none":
+        is_unread = architecture.packed_experts == "none" and packing.format != "mxfp4"
+        if layer.kind == "experts" and is_unread:
             cause = f"{vllm} does not load the experts of `{self.model_type}` as {packing.format}"
             yield Problem(cause, re.sub(r"\.0\.\w+$", "", layer.module), code="packed-experts")
         is_strict = layer.kind == "experts" and architecture.packed_experts == "split"
         if is_strict and packing.format == "gptq" and (slow := self._slow(layer, ranks)):
             cause = f"{slow}, for which this type's loader cannot read GPTQ"
             yield Problem(cause, layer.module, code="group")
-        is_in_blocks = packing.format == "fp8" and packing.scheme.group_size != PER_CHANNEL
+        is_in_blocks = kernels_for(packing.scheme) == "FP8_BLOCK"
         if self.model_type == "mistral3" and is_in_blocks and "weight_scale_inv" in packing.parts:
             cause = f"{vllm} takes the FP8 scales of `mistral3` models for one a tensor"
             yield Problem(cause, layer.module, code="format")
@@ -276,7 +292,7 @@ class ShardChecker:
             yield Problem(cause, layer.module, code="format")
 
     def _slow(self, layer: Layer, ranks: int) -> str | None:
-        return tensor_parallel.slow_kernel(layer, ranks, self.rules)
+        return slow_kernel(layer, ranks, self.rules)
 
     def _tower_problems(self, ranks: int) -> Iterator[Problem]:
         return tensor_parallel.tower_problems(self.model, self._beside, self.architecture, ranks)
@@ -312,12 +328,12 @@ class ShardChecker:
             found.append(Problem(cause, code="architecture"))
         if self.model_type in self.rules.too_new:
             found.append(Problem(f"{vllm} predates `{self.model_type}` models", code="too-new"))
-        if not _is_mxfp4(self.given):
-            found += format_problems(self.given if self.given.packed else self.model, self.rules)
+        found += format_problems(self.given if self.given.packed else self.model, self.rules)
         if self.uncovered:
             return found
         model, structure, architecture = self.model, self.structure, self.architecture
         found += selection_problems(model, structure, architecture, self.rules)
+        found += cache_problems(model)
         has_head = f"{structure.head}.weight" in model.tensors
         if structure.task == "generate" and architecture.tied is has_head:
             does = "always uses the embedding as" if has_head else "never ties"
@@ -364,16 +380,10 @@ def uncovered_reason(model: ModelInfo, rules: Rules) -> str:
     for key, value in architecture.needs.items():
         if (config.get(key) or value) != value:
             return f"the rules do not cover `{model_type}` models with `{key}: {config[key]}`"
-    if _is_mxfp4(model):
-        return "the rules do not cover MXFP4, whose kernels differ from one GPU to the next"
     return ""
 
 
 def repacked(layer: Layer, format: str, scheme: Scheme) -> Layer:
-    """The same layer in another format, if it is packed at all."""
-    return replace(layer, packing=layer.packing and Packing(format, layer.shape, scheme, ()))
-
-
-def _is_mxfp4(model: ModelInfo) -> bool:
-    formats = {packing.format for packing in model.packings}
-    return "mxfp4" in (*formats, model.declared.get("quant_method"))
+    """The same layer in a scheme, as a spec's `format` stores it, if it is packed at all."""
+    name = storage(format, scheme).name if holds(format, scheme) else format
+    return replace(layer, packing=layer.packing and Packing(name, layer.shape, scheme, ()))

@@ -1,14 +1,17 @@
-"""Whether vLLM, going by the quantization config, expects just the packed modules to be packed."""
+"""Whether vLLM, going by the quantization config, expects each module as the files hold it."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
-from quantship.checkpoint.conventions import canonical_name, leaf
+from quantship.checkpoint.config_groups import group_scheme
+from quantship.checkpoint.conventions import canonical_name, leaf, method_of
 from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import Problem
 from quantship.model.catalog import structure_of
 from quantship.model.fusion import fused, parts_of, plain_linears, renamed
@@ -16,6 +19,7 @@ from quantship.model.layout import is_thin
 from quantship.model.sizes import linear_shape
 from quantship.model.structure import Structure
 from quantship.serving.architectures import ARCHITECTURES, Architecture
+from quantship.serving.config_rules import weights_of
 from quantship.serving.tensor_parallel import beside_the_blocks
 from quantship.serving.versions import Rules
 from quantship.system.text import listed
@@ -26,6 +30,7 @@ _DECODER = re.compile(
     r"\.(?=layers\.|per_layer_)"
 )
 _TOWER_LINEAR = re.compile(r"\.\d+\.|linear_|_projection")
+_LITERAL_START = re.compile(r"re:\^?((?:\w+\\?\.)+)")
 _NEVER_QUANTIZED = "shared_expert_gate"
 
 
@@ -39,8 +44,9 @@ class _Module:
     is_experts: bool = False
 
 
-# Whether vLLM expects each of a module's parts to be packed.
-Expectation = Callable[[_Module], set[bool]]
+# What vLLM expects of each of a module's parts: whether it is packed, or in which scheme where the
+# config may give each module its own.
+Expectation = Callable[[_Module], set[Scheme | bool]]
 
 
 def selection_problems(
@@ -50,37 +56,63 @@ def selection_problems(
     rules: Rules,
     has_headers: bool = True,
 ) -> Iterator[Problem]:
-    """Yield a problem wherever vLLM would expect a packed layer to be dense, or the reverse.
+    """Yield a problem wherever vLLM would expect a layer to be stored in another way.
 
     Without `has_headers`, as when it streams from a bucket, it cannot look at the tensors.
     """
     if not model.packed:
         return
     sees_tensors = has_headers and rules.skips_by_tensors
-    expect = _expectation(model, model.packings[0].format, architecture, rules, sees_tensors)
+    method = method_of(model.declared)
+    expect = _expectation(model, method, architecture, rules, sees_tensors)
+    # Equal packings are mostly one object, and an id is far quicker to hash.
+    packings = {id(packing): packing for packing in model.packed.values()}
+    schemes = {key: weights_of(packing) for key, packing in packings.items()}
     for module in _modules(model, structure, architecture):
-        dense = [name for name in module.stored if name not in model.packed]
-        if dense and len(dense) < len(module.stored):
-            others = listed(map(leaf, module.stored), 3)
-            cause = f"vLLM fuses this with {others}, but it is not quantized"
-            yield Problem(cause, dense[0], code="fused")
+        ids, held = list(map(id, map(model.packed.get, module.stored))), dict[Scheme | bool, str]()
+        for key in dict.fromkeys(ids):  # each scheme, with the first linear that has it
+            held.setdefault(schemes.get(key, False), module.stored[ids.index(key)])
+        if len(held) > 1:
+            yield _unlike_parts(module, held)
         elif leaf(module.name) == _NEVER_QUANTIZED:
-            if not dense:
+            if False not in held:
                 yield Problem("vLLM never quantizes this layer", module.stored[0], code="fused")
-        elif model.declared and not model.warnings and expect(module) - {not dense}:
-            said, held = ("packed", "is not") if dense else ("in 16 bits", "is packed")
-            cause = f"by the config's skip list vLLM {rules.version} expects this {said}"
-            yield Problem(f"{cause}, but it {held}", module.stored[0], code="skip-list")
+        elif model.declared and not model.warnings:
+            yield from _unexpected(module, expect(module), next(iter(held)), rules)
+
+
+def _unlike_parts(module: _Module, held: Mapping[Scheme | bool, str]) -> Problem:
+    if False in held:
+        others = listed(map(leaf, module.stored), 3)
+        return Problem(
+            f"vLLM fuses this with {others}, but it is not quantized", held[False], code="fused"
+        )
+    (usual, first), (own, name), *_ = held.items()
+    assert isinstance(usual, Scheme) and isinstance(own, Scheme)
+    other = first.rpartition(".experts.")[2] if module.is_experts else leaf(first)
+    cause = f"vLLM gives this the scheme of {'expert ' * module.is_experts}{other}, {usual.label}"
+    return Problem(f"{cause}, but it holds {own.label}", name, code="mixed")
+
+
+def _unexpected(
+    module: _Module, expected: set[Scheme | bool], held: Scheme | bool, rules: Rules
+) -> Iterator[Problem]:
+    vllm, place = f"vLLM {rules.version}", module.stored[0]
+    if set(map(bool, expected)) - {bool(held)}:
+        said, fact = ("in 16 bits", "is packed") if held else ("packed", "is not")
+        cause = f"by the config's skip list {vllm} expects this {said}, but it {fact}"
+        yield Problem(cause, place, code="skip-list")
+    elif isinstance(held, Scheme):
+        for scheme in (x for x in expected if isinstance(x, Scheme) and x != held):
+            cause = f"by the config's targets {vllm} takes this for {scheme.label}"
+            yield Problem(f"{cause}, but it holds {held.label}", place, code="targets")
 
 
 def declared_linears(dense: ModelInfo, rules: Rules) -> list[str]:
     """List the linears that a config says are packed, for a model whose tensors are not at hand."""
     structure, architecture = structure_of(dense), ARCHITECTURES[dense.config["model_type"]]
-    method = str(dense.declared.get("quant_method")).lower()
-    expect, linears = (
-        _expectation(dense, method, architecture, rules, False),
-        set(structure.linears),
-    )
+    expect = _expectation(dense, method_of(dense.declared), architecture, rules, False)
+    linears = set(structure.linears)
     found: list[str] = []
     for module in _modules(dense, structure, architecture):
         name, expected = module.stored[0], expect(module)
@@ -113,7 +145,8 @@ def _modules(
         linears += [*plain_linears(block), *(block.routers * architecture.quantizes_routers)]
         for mixture in block.mixtures:
             first = [named(name) for name in mixture.expert(0)]
-            yield _Module(named(mixture.name), first, mixture.linears, is_experts=True)
+            stored = [mixture.name] if mixture.name in model.packed else mixture.linears
+            yield _Module(named(mixture.name), first, stored, is_experts=True)
     for name in (name.removesuffix(".weight") for name in beside_the_blocks(model, structure)):
         is_built_so = architecture.quantizes_towers or not structure.in_a_tower(name)
         linears += [name] if is_built_so and _TOWER_LINEAR.search(name) else []
@@ -122,33 +155,38 @@ def _modules(
 
 
 def _expectation(
-    model: ModelInfo, format: str, architecture: Architecture, rules: Rules, sees_tensors: bool
+    model: ModelInfo, method: str, architecture: Architecture, rules: Rules, sees_tensors: bool
 ) -> Expectation:
     declared = model.declared
     model_type = model.config["model_type"] if architecture.renames_lists else ""
     served = partial(_served, architecture=architecture, model_type=model_type)
-    if format in rules.formats and not rules.formats[format].can_skip:
+    if method in rules.formats and not rules.formats[method].can_skip:
         return lambda module: {True}
-    if format == "awq":
+    if method == "awq":
         words = declared.get("modules_to_not_convert") or []
         if sees_tensors and not words:  # a tensor such as `linear_attn.A_log` then skips its parent
             modules = {name.rsplit(".", 1)[0] for name in model.tensors} - model.packed.keys()
             words = [name for name in modules if ".experts." not in name]
         return _awq([served(word) for word in words], rules)
-    if format == "gptq":
+    if method == "gptq":
         return _gptq(model, served, sees_tensors)
-    if declared.get("quant_method") == "compressed-tensors":
+    if method == "compressed-tensors":
         return _compressed_tensors(declared, served)
-    if declared.get("quant_method") == "fp8":
+    if method == "fp8":
         names = declared.get("ignored_layers") or declared.get("modules_to_not_convert") or []
         return _fp8({served(name) for name in names})
+    if method == "modelopt" and not declared.get("quantized_layers"):
+        names = declared.get("ignore", declared.get("exclude_modules")) or []
+        return _modelopt([served(name) for name in names])
+    if method == "mxfp4":
+        return lambda module: {module.is_experts}
     return lambda module: set()
 
 
 def _awq(skipped: Sequence[str], rules: Rules) -> Expectation:
     """It matches by substring, so `mlp.gate` also hits `mlp.gate_up_proj`."""
 
-    def expect(module: _Module) -> set[bool]:
+    def expect(module: _Module) -> set[Scheme | bool]:
         if any(word in module.name for word in skipped):
             return {False}
         if module.is_experts or not rules.skips_by_tensors:
@@ -160,7 +198,11 @@ def _awq(skipped: Sequence[str], rules: Rules) -> Expectation:
 
 def _gptq(model: ModelInfo, served: Callable[[str], str], sees_tensors: bool) -> Expectation:
     declared = model.declared
-    dynamic = [(_matcher(rule), rule.startswith("-:")) for rule in declared.get("dynamic") or {}]
+    dynamic = [
+        (_matcher(rule), not rule.startswith("-:") and _gptq_scheme({**declared, **changes}))
+        for rule, changes in (declared.get("dynamic") or {}).items()
+    ]
+    usual = _gptq_scheme(declared)
     rows = declared.get("modules_in_block_to_quantize") or []
     words = [word for row in rows for word in (row if isinstance(row, list) else [row])]
     words = words or (list(model.packed) if sees_tensors else [])
@@ -168,34 +210,64 @@ def _gptq(model: ModelInfo, served: Callable[[str], str], sees_tensors: bool) ->
     parents = {word.partition(".experts.")[0] for word in words if ".experts." in f"{word}."}
     mixtures = [f".{served(parent.removesuffix('.experts') + '.experts')}" for parent in parents]
 
-    def expect(module: _Module) -> set[bool]:
-        if next((excludes for matches, excludes in dynamic if matches(module.name)), False):
-            return {False}
+    def expect(module: _Module) -> set[Scheme | bool]:
+        # Patterns are tried on the fused module's name, and not on its parts'.
+        scheme = next((own for matches, own in dynamic if matches(module.name)), usual)
         if module.is_experts:  # if none is listed as packed, all are taken to be
-            return {not mixtures or f".{module.name}".endswith(tuple(mixtures))}
-        return {not words or any(word in part for word in plain) for part in module.parts}
-
-    return expect
-
-
-def _compressed_tensors(declared: Mapping[str, Any], served: Callable[[str], str]) -> Expectation:
-    groups = (declared.get("config_groups") or {}).values()
-    targets = [target for group in groups for target in group.get("targets") or []]
-    is_ignored, is_target = _lookup(declared.get("ignore") or [], served), _lookup(targets, served)
-
-    def expect(module: _Module) -> set[bool]:
-        if not module.is_experts and is_ignored(module.name):
-            return {False}
+            return {(not mixtures or f".{module.name}".endswith(tuple(mixtures))) and scheme}
         return {
-            not is_ignored(part) and ("Linear" in targets or is_target(part))
-            for part in module.parts
+            (not words or any(word in part for word in plain)) and scheme for part in module.parts
         }
 
     return expect
 
 
+def _gptq_scheme(settings: Mapping[str, Any]) -> Scheme | bool:
+    if not {"bits", "group_size"} <= settings.keys():
+        return True
+    return Scheme(settings["bits"], settings["group_size"], bool(settings.get("sym", True)))
+
+
+def _compressed_tensors(declared: Mapping[str, Any], served: Callable[[str], str]) -> Expectation:
+    groups = (declared.get("config_groups") or {}).values()
+    schemes = {t: group_scheme(g) or False for g in groups for t in g.get("targets") or []}
+    ignoring, naming = _lookup(declared.get("ignore") or [], served), _lookup([*schemes], served)
+
+    def scheme_of(target: str | None) -> Scheme | bool:
+        return schemes.get(target or "Linear", False)
+
+    def expect(module: _Module) -> set[Scheme | bool]:
+        if module.is_experts:
+            by_class = "RoutedExperts" if "RoutedExperts" in schemes else None
+            return {not ignoring(p) and scheme_of(naming(p) or by_class) for p in module.parts}
+        if ignoring(module.name):
+            return {False}
+        # Unless the fused module is named, its first part decides, but only if all are named.
+        named = [naming(part) for part in module.parts]
+        target = naming(module.name) or (named[0] if all(named) else None)
+        return {not ignoring(part) and scheme_of(target) for part in module.parts}
+
+    return expect
+
+
+def _modelopt(excluded: Sequence[str]) -> Expectation:
+    """It matches by name, by substring and as a shell does, and never quantizes a tower."""
+    by_name = _fp8(set(excluded))
+    words = [*excluded, "vision_tower", "vision_model"]
+    # A closing star stands for the module itself and for all below it, and for no longer name.
+    stems = [word[:-1] for word in excluded if re.search(r"[^.]\*$", word)]
+    words = [*(w for w in words if w[:-1] not in stems), *stems, *(f"{stem}.*" for stem in stems)]
+
+    def expect(module: _Module) -> set[Scheme | bool]:
+        is_hit = any(word in module.name or fnmatch(module.name, word) for word in words)
+        found = by_name(module)
+        return {False} if is_hit and len(found) == 1 else found
+
+    return expect
+
+
 def _fp8(ignored: set[str]) -> Expectation:
-    def expect(module: _Module) -> set[bool]:
+    def expect(module: _Module) -> set[Scheme | bool]:
         if module.is_experts:
             return {not any(module.name in name for name in ignored)}
         return {module.name not in ignored and part not in ignored for part in module.parts}
@@ -203,11 +275,29 @@ def _fp8(ignored: set[str]) -> Expectation:
     return expect
 
 
-def _lookup(entries: Sequence[str], served: Callable[[str], str]) -> Callable[[str], bool]:
-    """Build a test for whether an entry matches a module. Like vLLM, it ignores wrappers."""
-    patterns = [_matcher(entry) for entry in entries if entry.startswith("re:")]
-    names = {canonical_name(served(entry)) for entry in entries if not entry.startswith("re:")}
-    return lambda module: canonical_name(module) in names or any(m(module) for m in patterns)
+def _lookup(entries: Sequence[str], served: Callable[[str], str]) -> Callable[[str], str | None]:
+    """Build a search for the first entry to match a module. Like vLLM, it ignores wrappers."""
+    patterns, names = [], dict[str, int]()
+    for index, entry in enumerate(entries):
+        if entry.startswith("re:"):
+            patterns.append((index, _matcher(_served_pattern(entry, served))))
+        else:
+            names.setdefault(canonical_name(served(entry)), index)
+
+    def find(module: str) -> str | None:
+        exact = names.get(canonical_name(module), len(entries))
+        first = next((i for i, matches in patterns if i < exact and matches(module)), exact)
+        return entries[first] if first < len(entries) else None
+
+    return find
+
+
+def _served_pattern(entry: str, served: Callable[[str], str]) -> str:
+    """vLLM renames the literal start of a pattern as it does tensors."""
+    if not (start := _LITERAL_START.match(entry)):
+        return entry
+    name = served(start[1].replace(r"\.", "."))
+    return "re:" + (re.escape(name) if r"\." in start[1] else name) + entry[start.end() :]
 
 
 def _matcher(rule: str) -> Callable[[str], object]:

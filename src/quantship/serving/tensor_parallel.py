@@ -1,25 +1,20 @@
 """Whether a model's sizes divide among vLLM's ranks.
 
-Only these rules depend on the tensor-parallel size.
+Only these rules, and those of kernels.py, depend on the tensor-parallel size.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from quantship.checkpoint.conventions import leaf, text_config
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import Packing
-from quantship.checkpoint.schemes import PER_CHANNEL
 from quantship.errors import Problem
 from quantship.model.sizes import head_counts, table_shape
 from quantship.model.structure import Structure
 from quantship.serving.architectures import Architecture
-from quantship.serving.layers import INPUTS, OUTPUTS, Layer, Segment, mamba_counts
-from quantship.serving.versions import GROUP_SIZES, VOCABULARY_PADDING, Rules
+from quantship.serving.kernels import faults
+from quantship.serving.layers import INPUTS, Layer, mamba_counts
+from quantship.serving.versions import VOCABULARY_PADDING, Rules
 
-MARLIN_TILES = ((64, 128), (128, 64))  # outputs x inputs
-MARLIN_EXPERT_INPUTS = 128
 # Linears beside the blocks whose outputs are divided: in a tower, and even where that is copied.
 _IN_TOWERS = ("fc1", "linear_fc1", "gate_proj", "0", "linear")
 _ALWAYS_DIVIDED = ("multi_modal_projector.linear_1.weight", "per_layer_model_projection.weight")
@@ -107,96 +102,5 @@ def layer_problems(layer: Layer, ranks: int, rules: Rules) -> Iterator[Problem]:
             cause = f"{segment.size} {what} do not divide by {segment.pieces}"
             yield Problem(cause, layer.module, code="width")
         elif layer.packing and layer.packing.format in rules.formats:
-            faults = _faults(layer, layer.packing, _shard(layer, segment), rules)
-            yield from (Problem(cause, layer.module, code=code) for code, cause in faults)
-
-
-def slow_kernel(layer: Layer, ranks: int, rules: Rules) -> str | None:
-    """Say why the fast kernel cannot take a layer that loads, or return None if it can."""
-    if not layer.packing or layer.packing.format not in WRITABLE:
-        return None
-    shards = [_shard(layer, segment) for segment in layer.segments(ranks)]
-    whole = _Shard(sum(shard.outputs for shard in shards), shards[0].inputs, shards[0].shown)
-    size = f"a rank's {whole.outputs} x {whole.inputs}"
-    if layer.kind == "experts":
-        group, hidden = layer.packing.scheme.group_size, layer.shape[1 - layer.axis]
-        if whole.inputs % group or hidden % MARLIN_EXPERT_INPUTS:
-            return f"{size} at group {group} needs the slower fallback kernel for experts"
-    elif not _fills_tiles(whole, rules):
-        remedy = "is padded, which wastes some work" if rules.pads_tiles else "needs a slow kernel"
-        return f"{size} does not fill Marlin's tiles, and {remedy}"
-    return None
-
-
-@dataclass(frozen=True)
-class _Shard:
-    """One rank's share of a segment, with the arithmetic that gave it."""
-
-    outputs: int
-    inputs: int
-    shown: tuple[str, ...]
-
-
-def _shard(layer: Layer, segment: Segment) -> _Shard:
-    sizes, shown = list(layer.shape), list(map(str, layer.shape))
-    sizes[layer.axis] = size = segment.size // segment.pieces
-    shown[layer.axis] = f"{segment.size} / {segment.pieces} = {size}"
-    if segment.pieces == 1:
-        shown[layer.axis] = str(size)
-    return _Shard(sizes[OUTPUTS], sizes[INPUTS], tuple(shown))
-
-
-def _faults(
-    layer: Layer, packing: Packing, shard: _Shard, rules: Rules
-) -> Iterator[tuple[str, str]]:
-    group, inputs = packing.scheme.group_size, shard.shown[INPUTS]
-    is_cut = shard.inputs != layer.shape[INPUTS]
-    if packing.format == "bitsandbytes":
-        if (shard.outputs, shard.inputs) != layer.shape:
-            yield "format", "vLLM cannot split a bitsandbytes checkpoint"
-        return
-    if layer.kind == "experts" and packing.format in WRITABLE:
-        yield from _expert_faults(layer, packing, shard, rules)
-    elif group != PER_CHANNEL and shard.inputs % group and (is_cut or packing.format != "fp8"):
-        yield "group", f"{inputs} inputs are not a multiple of the group size {group}"
-    if group == PER_CHANNEL and packing.format == "awq" and is_cut:
-        yield "group", "vLLM cannot split AWQ that has one group a row"
-    if packing.format not in WRITABLE:
-        height = int(packing.variant.partition("x")[0] or 1)
-        is_last = (
-            layer.role == "kv_a_proj_with_mqa"
-        )  # of a whole layer, whose last block may be short
-        if group != PER_CHANNEL and shard.outputs % height and not is_last:
-            yield "group", f"{shard.shown[OUTPUTS]} outputs do not fill blocks of {height}"
-        return
-    per_word = 32 if packing.scheme.bits == 3 else 32 // packing.scheme.bits
-    sizes = {"outputs": (shard.outputs, shard.shown[OUTPUTS]), "inputs": (shard.inputs, inputs)}
-    if packing.format == "compressed-tensors" and packing.scheme.symmetric and rules.pads_tiles:
-        del sizes["outputs"]  # only zero points are packed along them
-    for what, (size, shown) in sizes.items():
-        if size % per_word:
-            yield "packing", f"{shown} {what} do not fill words of {per_word} values"
-
-
-def _expert_faults(
-    layer: Layer, packing: Packing, shard: _Shard, rules: Rules
-) -> Iterator[tuple[str, str]]:
-    group, inputs = packing.scheme.group_size, shard.shown[INPUTS]
-    if packing.scheme.bits == 8 and not packing.scheme.symmetric:
-        yield "format", "vLLM serves 8-bit experts only if they are symmetric"
-    elif group == PER_CHANNEL:
-        yield "group", "experts need groups of 32, 64 or 128, not one group a row"
-    elif layer.shape[INPUTS] % group:
-        yield "group", f"{layer.shape[INPUTS]} inputs are not a multiple of the group size {group}"
-    elif rules.formats[packing.format].experts == "smaller groups":
-        if shard.inputs % min(GROUP_SIZES):
-            yield "group", f"{inputs} inputs are not a multiple of 32, the smallest group size"
-    elif shard.inputs % group:
-        yield "group", f"{inputs} inputs are not a multiple of the group size {group}"
-    elif not rules.pads_tiles and not _fills_tiles(shard, rules):
-        yield "group", f"a rank's {' x '.join(shard.shown)} does not fill Marlin's tiles"
-
-
-def _fills_tiles(shard: _Shard, rules: Rules) -> bool:
-    tiles = MARLIN_TILES if rules.pads_tiles else MARLIN_TILES[:1]
-    return any(shard.outputs % n == 0 and shard.inputs % k == 0 for n, k in tiles)
+            found = faults(layer, segment, ranks, rules)
+            yield from (Problem(cause, layer.module, code=code) for code, cause in found)

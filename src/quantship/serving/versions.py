@@ -9,6 +9,9 @@ from quantship.checkpoint.schemes import PER_CHANNEL
 GROUP_SIZES = (128, 64, 32)
 VOCABULARY_PADDING = 64
 
+# Families of kernels, by vLLM's names. WNA16 is for integer weights with inputs in 16 bits.
+Kernels = Literal["WNA16", "W4AFP8", "W8A8", "FP8", "FP8_BLOCK", "NVFP4", "MXFP4"]
+
 
 @dataclass(frozen=True)
 class FormatRules:
@@ -32,6 +35,9 @@ class Rules:
     copies_towers: bool = False  # whether it has --mm-encoder-tp-mode data
     parts_experts: bool = False  # whether it has --enable-expert-parallel
     pools: bool = False  # whether we know how it converts classifiers and embedding models
+    splits_blocks: bool = False  # whether it refines official FP8 experts' blocks to fit a rank
+    scales_experts_by_row: bool = False  # whether it has W8A8 and FP8_DYNAMIC experts
+    lacks: tuple[Kernels, ...] = ()  # as compressed-tensors
     only: tuple[str, ...] | None = None  # the model types that we know it for, if not all
     too_new: tuple[str, ...] = ()  # model types
     version: str = field(default="", compare=False)  # the one that was asked about
@@ -41,6 +47,11 @@ class Rules:
         if _numbers(self.version) == _numbers(self.release):
             return []
         return [f"vLLM {self.version} is judged by the rules of vLLM {self.release}"]
+
+    @property
+    def predates_current(self) -> bool:
+        """Whether the version asked about is older than the one whose source the tests run."""
+        return _numbers(self.version) < _numbers(CURRENT.release)
 
     def is_release(self, release: str) -> bool:
         """Whether `version` names this release, or the series that it belongs to."""
@@ -55,6 +66,8 @@ class Rules:
 _GPTQ_KEYS = ("bits", "group_size", "sym", "desc_act")
 _AWQ_KEYS = ("bits", "group_size", "zero_point")
 _ONE_BYTE = FormatRules((8,), groups=None, asymmetric=())
+_HALF_BYTE = replace(_ONE_BYTE, bits=(4,))
+_ANY_BITS = tuple(range(2, 9))
 
 CURRENT = Rules(
     "0.35",
@@ -63,9 +76,11 @@ CURRENT = Rules(
             (4, 8), asymmetric=(), experts="smaller groups", config_keys=_GPTQ_KEYS
         ),
         "awq": FormatRules((4,), experts="smaller groups", config_keys=_AWQ_KEYS),
-        "compressed-tensors": FormatRules((4, 8), asymmetric=(4, 8)),
+        "compressed-tensors": FormatRules(_ANY_BITS, asymmetric=_ANY_BITS),
         "fp8": _ONE_BYTE,
         "int8": _ONE_BYTE,
+        "fp4": _HALF_BYTE,
+        "mxfp4": _HALF_BYTE,
     },
     pads_tiles=True,
     reads_transformers_5=True,
@@ -73,6 +88,8 @@ CURRENT = Rules(
     copies_towers=True,
     parts_experts=True,
     pools=True,
+    splits_blocks=True,
+    scales_experts_by_row=True,
     version="0.35",
 )
 OLD = Rules(
@@ -95,6 +112,7 @@ OLD = Rules(
     pads_tiles=False,
     reads_transformers_5=False,
     skips_by_tensors=False,
+    lacks=("W4AFP8", "FP8_BLOCK", "NVFP4", "MXFP4"),
     only=(
         *("llama", "mistral", "mixtral", "qwen2", "gemma", "gemma2", "phi3"),
         *("qwen2_vl", "idefics3", "minicpmv"),

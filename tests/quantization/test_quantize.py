@@ -3,7 +3,6 @@ import torch
 from safetensors.torch import load_file
 
 from quantship.checkpoint.reader import Checkpoint
-from quantship.checkpoint.schemes import Scheme
 from quantship.data.rows import read_rows, sample_rows
 from quantship.data.tokens import Encoder
 from quantship.errors import FailedError, RefusedError
@@ -14,9 +13,7 @@ from quantship.model.experts import Experts
 from quantship.model.streamed import StreamedModel
 from quantship.progress import silent
 from quantship.quantization import calibration
-from quantship.quantization.export import export
-from quantship.quantization.grid import Grid
-from quantship.quantization.rtn import round_blocks
+from quantship.quantization.export import PackedBlock, export
 from quantship.quantization.solver import Solver
 from quantship.quantization.stream import Stream
 from quantship.steps import quantize
@@ -210,9 +207,8 @@ def test_a_writer_that_fails_stops_the_solver(tmp_path):
         models.save_model(models.make_model(num_hidden_layers=8), tmp_path / "base")
     )
     planned = check_step("quantize", source.path, method="rtn").model
-    grid, solved = Grid(Scheme(4, 128, True), torch.float16), []
-    space = workspace.Workspace(torch.device("cpu"), tmp_path)
-    blocks = (solved.append(b) or b for b in round_blocks(source.dense(), grid, planned, space))
+    solved = []
+    blocks = (solved.append(index) or PackedBlock({}, {}, {}) for index in range(8))
     (tmp_path / "output" / "model.safetensors").mkdir(parents=True)
     with pytest.raises(IsADirectoryError):
         export(source.dense(), blocks, planned, tmp_path / "output", silent)

@@ -6,15 +6,10 @@ Hessians are stacks, and a scaling is stack x inputs.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 
 import torch
 
-from quantship.checkpoint.numbers import FP8, power_of_two_below
-from quantship.checkpoint.packed import PackedWeight
-from quantship.checkpoint.schemes import E4M3, E8M0
-from quantship.quantization.grid import Grid, power_of_two_above, round_to_nearest
+from quantship.quantization.grid import Grid, round_to_nearest
 from quantship.quantization.hessian import diagonal
 
 STRENGTHS = tuple(step / 10 for step in range(10))  # 0 is no scaling at all
@@ -36,11 +31,11 @@ def search_scaling(
     `undoable` gives the nearest scaling to a candidate that the feeding module can undo.
     """
     rows = weight[:, :: max(1, weight.shape[1] // ROWS_SCORED)]
-    activity = _relative(tie(diagonal(hessian)).sqrt())
-    size = _relative(tie(weight.square().mean(1)).sqrt())
-    candidates = [_centred(activity**strength) for strength in STRENGTHS]
+    activity = relative(tie(diagonal(hessian)).sqrt())
+    size = relative(tie(weight.square().mean(1)).sqrt())
+    candidates = [centred(activity**strength) for strength in STRENGTHS]
     candidates += [
-        _centred(activity**strength / size ** (1 - strength)) for strength in STRENGTHS[2:7]
+        centred(activity**strength / size ** (1 - strength)) for strength in STRENGTHS[2:7]
     ]
     scalings, costs = torch.stack(list(map(undoable, candidates))), []
     for scaling in scalings[:, :, None]:
@@ -50,12 +45,12 @@ def search_scaling(
     return scalings.take_along_dim(best[None, :, None], 0)[0]
 
 
-def _relative(values: torch.Tensor) -> torch.Tensor:
+def relative(values: torch.Tensor) -> torch.Tensor:
     """Values over their mean, with a floor so that a dead channel divides nothing by zero."""
     return (values / values.mean(1, keepdim=True).clamp(min=1e-30)).clamp(min=1e-3)
 
 
-def _centred(scaling: torch.Tensor) -> torch.Tensor:
+def centred(scaling: torch.Tensor) -> torch.Tensor:
     return (scaling / scaling.log().mean(1, keepdim=True).exp()).clamp(1 / WIDEST, WIDEST)
 
 
@@ -68,43 +63,6 @@ def fold_into_norm(
     scaling = gain / (stored + offset)
     usable = scaling.isfinite() & (scaling > 0)
     return scaling.where(usable, 1.0), stored.where(usable, norm)
-
-
-def search_against(
-    weight: torch.Tensor,
-    hessian: torch.Tensor,
-    grid: Grid,
-    feeder: PackedWeight,
-    heads: tuple[int, int],
-) -> torch.Tensor:
-    """The best scaling that the quantized linear before can undo in its rows' scales.
-
-    A scale that rows share can undo none, and FP4's can undo only powers of two.
-    """
-    if feeder.scheme.rows != 1:
-        return torch.ones_like(weight[:, 0])
-    undoable = partial(_undoable, feeder=feeder, heads=heads)
-    return search_scaling(weight, hessian, grid, tie_heads(heads), undoable)
-
-
-def _undoable(scaling: torch.Tensor, feeder: PackedWeight, heads: tuple[int, int]) -> torch.Tensor:
-    if feeder.scheme.scale_dtype not in (E4M3, E8M0):
-        return scaling
-    powers = _by_head(power_of_two_below(scaling * 2**0.5), heads)
-    if feeder.global_scales is not None:  # the scales must stay within e4m3's normal range
-        stored = (feeder.scales * feeder.global_scales)[:, -powers[0, :, 0].numel() :]
-        least = power_of_two_above(stored.amax(2) / FP8.largest)
-        most = power_of_two_below(stored.amin(2) / FP8.smallest_normal)
-        powers = powers.clamp(*(limit.view_as(powers[:, :, :1]) for limit in (least, most)))
-    return powers.flatten(1)
-
-
-def divide_rows(feeder: PackedWeight, divisors: torch.Tensor, dtype: torch.dtype) -> PackedWeight:
-    """Undo a scaling from `search_against`, in a model that is served in `dtype`."""
-    scales = feeder.scales / divisors[..., None]
-    if feeder.global_scales is None:
-        scales = Grid(feeder.scheme, dtype).storable(scales)
-    return replace(feeder, scales=scales)
 
 
 def tie_heads(heads: tuple[int, int]) -> Tie:

@@ -1,9 +1,10 @@
 """Solved blocks, and their way into a packed checkpoint on disk."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from queue import Full, Queue
 from typing import Any
@@ -84,10 +85,16 @@ def packed_by_block(source: ModelInfo, planned: ModelInfo) -> Iterator[list[str]
         yield [module for module in block.linears if module in planned.packed]
 
 
-def as_planned(source: DenseModel, planned: ModelInfo) -> DenseModel:
-    """The source under the names of its export, in which packed experts are apart."""
-    mixtures = structure_of(source.info).mixtures
-    return unstacked_weights(source, [m for m in mixtures if m.expert(0)[0] in planned.packed])
+def planned_loader(source: DenseModel, planned: ModelInfo) -> Callable[[str], torch.Tensor]:
+    """Load the source's tensors by the names of its export, in which packed experts are apart."""
+    structure = structure_of(source.info)
+
+    @lru_cache(1)  # so that a stack of experts is held only while its block is under way
+    def weights_of(block: int | None) -> DenseModel:
+        mixtures = () if block is None else structure.blocks[block].mixtures
+        return unstacked_weights(source, [m for m in mixtures if m.expert(0)[0] in planned.packed])
+
+    return lambda name: weights_of(structure.block_of(name)).load(name)
 
 
 @dataclass(frozen=True)
@@ -110,7 +117,7 @@ def export(
     activity: str = "quantizing blocks",
 ) -> Exported:
     """Write the checkpoint in a thread, each block while the next one is being solved."""
-    structure, source = structure_of(source.info), as_planned(source, planned)
+    structure, read = structure_of(source.info), planned_loader(source, planned)
     waiting: Queue[PackedBlock | None] = Queue(1)  # None: the solver has stopped
     ready: dict[str, torch.Tensor] = {}
     taken = 0
@@ -122,7 +129,7 @@ def export(
                 raise CancelledError
             ready.update(block.tensors)
             taken += 1
-        return ready.pop(name) if name in ready else source.load(name)
+        return ready.pop(name) if name in ready else read(name)
 
     def hand_over(block: PackedBlock | None) -> None:
         while not writing.done():

@@ -40,6 +40,7 @@ class Statistics:
     # For correcting earlier layers' errors. One of the two is enough, and the cheaper is summed.
     input_cross: torch.Tensor | None = None  # X'D, where D is the error in X
     output_cross: torch.Tensor | None = None  # X'E, where E is the error already in the output
+    noise: torch.Tensor | None = None  # the part of the Hessian's diagonal that is from rounding X
 
     @property
     def sums(self) -> dict[str, torch.Tensor]:

@@ -114,9 +114,15 @@ def _corrected(
         move = weight @ hessian.solve(seen.input_cross).mT
     elif seen.output_cross is not None:
         move = hessian.solve(seen.output_cross).mT
-    else:
+    elif seen.noise is None:
         return weight
+    else:
+        move = torch.zeros_like(weight)
     move *= share
+    if seen.noise is not None:
+        # Rounding noise is independent from channel to channel, so its cross product is known
+        # without summing it, and all of it can be undone without overfitting.
+        move -= (1 - share) * hessian.solve(seen.noise[..., None] * weight.mT).mT
     # A layer with small outputs must not be torn up to undo the error of one with huge ones.
     length = move.norm(dim=2, keepdim=True).clamp(min=1e-30)
     allowed = LONGEST_MOVE * weight.norm(dim=2, keepdim=True) / length

@@ -17,7 +17,6 @@ import yaml
 from measure import machine, measure, print_table
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.headers import TensorInfo, encode_header
 from quantship.checkpoint.schemes import Scheme
 from quantship.model.from_config import describe_from_config
@@ -72,7 +71,7 @@ def write_adapter(folder, model):
 
 def commands(config, work):
     dense = describe_from_config(ModelInfo("", config, {}, {}))
-    packed = quantized_layout(dense, WRITABLE["gptq"], Scheme(4, 128, True))
+    packed = quantized_layout(dense, "gptq", Scheme(4, 128, True))
     write_hollow(work / "dense", dense.tensors, dense.config)
     write_hollow(work / "packed", packed.tensors, packed.config)
     write_adapter(work / "adapter", dense)

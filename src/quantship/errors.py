@@ -55,6 +55,13 @@ class Problem:
         return f"{cause}\n  {self.remedy}" if self.remedy else cause
 
 
+@dataclass(frozen=True)
+class OptionProblem(Problem):
+    """A problem with one of a step's options. The planner places it at that option's line."""
+
+    option: tuple[str | int, ...] = ()  # such as ("overrides", 0, "match")
+
+
 class QuantshipError(Exception):
     """An expected failure. Any other exception is a bug in quantship."""
 

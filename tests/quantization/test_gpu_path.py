@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.reader import DenseModel
 from quantship.checkpoint.schemes import Scheme
 from quantship.evaluation import fidelity
@@ -54,7 +53,7 @@ def hollow_model(shape, **changes):
 def one_block(monkeypatch, tmp_path):
     def measure(shape, effort="fast", method="gptq", memory=79 * GIB, **changes):
         source, scheme = hollow_model(shape, **changes), Scheme(4, 128, symmetric=True)
-        planned = quantized_layout(source.info, WRITABLE["gptq"], scheme)
+        planned = quantized_layout(source.info, "gptq", scheme)
         solver = Solver(method, effort, Grid(scheme, getattr(torch, planned.dtype)))
         monkeypatch.setattr(workspace, "available_memory", lambda: 240 * GIB)
         with Meter(monkeypatch, memory) as meter:

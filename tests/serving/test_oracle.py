@@ -12,13 +12,13 @@ import pytest
 
 from quantship.checkpoint.description import describe
 from quantship.checkpoint.folder import local_folder
-from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.schemes import Scheme
 from quantship.progress import silent
 from quantship.quantization.layout import quantized_layout
 from quantship.serving import VLLM
 from quantship.serving.architectures import ARCHITECTURES
-from quantship.serving.repairs import aligned_layout, repairs
+from quantship.serving.repaired import aligned_layout
+from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
 from quantship.serving.versions import CURRENT
 
@@ -58,7 +58,7 @@ def cases_of(model_type, work):
     for size in range(MODELS):
         dense = random_dense(rng, model_type, flips_tie=not size)
         # A sound one, so that no fault of the model itself hides behind another.
-        sound = quantized_layout(dense, WRITABLE["compressed-tensors"], Scheme(4, 32, True))
+        sound = quantized_layout(dense, "compressed-tensors", Scheme(4, 32, True))
         yield judged(sound, work / f"{model_type}-{size}", 1)[1]
         for number in range(CASES):
             folder, ranks = (

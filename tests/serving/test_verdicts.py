@@ -7,7 +7,6 @@ import pytest
 import transformers
 
 import quantship
-from quantship.checkpoint.formats import WRITABLE
 from quantship.checkpoint.schemes import Scheme
 from quantship.cli import terminal
 from quantship.errors import RefusedError
@@ -33,7 +32,7 @@ AWQ = WhatIf("awq", 4, 128)
 
 
 def packed(dense, format="gptq", skip=(), symmetric=True):
-    return quantized_layout(dense, WRITABLE[format], Scheme(4, 32, symmetric), skip)
+    return quantized_layout(dense, format, Scheme(4, 32, symmetric), skip)
 
 
 def codes(model, ranks=1):

@@ -41,6 +41,9 @@ StoreFolder = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Where results are kept. Also set by QUANTSHIP_STORE."),
 ]
+GpuName = Annotated[
+    str | None, typer.Option("--gpu", metavar="NAME", help="The GPU that serves it, such as H100.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result on standard output.")]
 
 
@@ -120,23 +123,33 @@ def inspect(
     model: Annotated[str, typer.Argument(help="A folder, a config.json, or a hub owner/name.")],
     tp: Annotated[str, typer.Option(metavar="SIZES", help="Tensor-parallel sizes.")] = "1,2,4,8",
     vllm: Annotated[str, typer.Option(metavar="VERSION", help="Whose rules apply.")] = "0.35",
+    gpu: GpuName = None,
+    max_model_len: Annotated[
+        str | None,
+        typer.Option(metavar="TOKENS", help="The context that must fit, if not the model's own."),
+    ] = None,
+    scheme: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What if it were quantized to this scheme?")
+    ] = None,
     format: Annotated[
         Literal["gptq", "awq", "compressed-tensors"] | None,
-        typer.Option(case_sensitive=False, help="What if it were quantized to this format?"),
+        typer.Option(case_sensitive=False, help="Or to integers in this format?"),
     ] = None,
     bits: Annotated[int | None, typer.Option(help="With that: 4, the default, or 8.")] = None,
     group_size: Annotated[
         int | None, typer.Option(help="With that: 128, the default, 64, 32 or -1.")
     ] = None,
+    kv_cache: Annotated[
+        Literal["fp8"] | None,
+        typer.Option(case_sensitive=False, help="With either: what if its cache were too?"),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a checkpoint is and whether it will serve, without reading its weights."""
     with _errors_shown(as_json):
-        target = inspection.parse_target(vllm, tp)
-        what_if = None
-        if format or bits or group_size:
-            what_if = inspection.WhatIf(format or "gptq", bits or 4, group_size or 128)
-        found = inspection.inspect(model, target.tensor_parallel, target.rules, what_if)
+        target = inspection.parse_target(vllm, tp, gpu, max_model_len)
+        what_if = inspection.parse_what_if(format, bits, group_size, scheme, bool(kv_cache))
+        found = inspection.inspect(model, target.tensor_parallel, target.rules, what_if, target)
     terminal.show_inspection(found)
     if as_json:
         print(json.dumps(found.to_json()))
@@ -146,6 +159,7 @@ def inspect(
 def init(
     adapter: Annotated[Path, typer.Argument(help="An adapter, or a trainer's output folder.")],
     tp: Annotated[str, typer.Option(metavar="SIZES", help="Tensor-parallel sizes.")] = "1",
+    gpu: GpuName = None,
     data: Annotated[Path | None, typer.Option(metavar="FILE", help="Rows to calibrate on.")] = None,
     model: Annotated[str | None, typer.Option(help="The base, if it is not found.")] = None,
     output: Annotated[
@@ -156,8 +170,9 @@ def init(
     from quantship.planner.init import init_spec
 
     with _errors_shown():
-        sizes = inspection.parse_target(CURRENT.release, tp).tensor_parallel
-        written = init_spec(adapter, sizes, output, model, data, store_at())
+        target = inspection.parse_target(CURRENT.release, tp, gpu)
+        sizes = target.tensor_parallel
+        written = init_spec(adapter, sizes, output, model, data, store_at(), target.gpu)
     terminal.show_warnings(written.notes)
     terminal.show_problems(written.problems)
     then = "Once that is put right" if written.problems else "Next"

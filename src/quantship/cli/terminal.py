@@ -12,10 +12,12 @@ from quantship.planner.inspection import Inspection
 from quantship.planner.plan import Plan
 from quantship.planner.preview import Preview
 from quantship.runner.results import RunResult, held_back, published
-from quantship.system.text import duration_text, printable, shortened, size_text
+from quantship.serving.fit import FP8_CACHE, VERBS, GpuVerdict
+from quantship.system.text import duration_text, listed, printable, shortened, size_text
 
 STYLES = {"done": "green", "passed": "green", "cached": "cyan", "running": "yellow"}
 STYLES |= {"failed": "bold red", "killed": "bold red"}
+STYLES |= {"native": "green", "fallback": "yellow", "none": "bold red"}
 QUOTE_LINES, QUOTE_WIDTH = 6, 200
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
@@ -66,6 +68,9 @@ def show_preview(preview: Preview) -> None:
         state = ("cached", "cyan") if step.cached else (f"will run: {step.reason}", "yellow")
         edge = (f" <- {edges[id]:{edge_width}}  ", "dim")
         say(f"  {id:{width}}", edge, f"{step.summary}  [", state, "]")
+    for id, verdict in preview.gpu.items():
+        for sentence in verdict.assurances:
+            say((f"{id}: ", "green"), sentence)
     show_warnings(preview.warnings)
     if all(step.cached for step in preview.steps.values()):
         say("Nothing to do.")
@@ -76,9 +81,23 @@ def show_preview(preview: Preview) -> None:
 
 def show_inspection(found: Inspection) -> None:
     size = size_text(found.weight_bytes) if found.weight_bytes else ""
-    facts = filter(None, (found.model_type, "; ".join(found.storage), size))
+    is_plain = [use.scheme.startswith("W") and "A16" in use.scheme for use in found.schemes] in (
+        [],
+        [True],
+    )
+    stored = (
+        "; ".join(found.storage)
+        if is_plain
+        else listed(dict.fromkeys(use.scheme for use in found.schemes), 8)
+    )
+    facts = filter(None, (found.model_type, stored, found.kv_cache and FP8_CACHE, size))
     say((found.model, "bold"), f": {', '.join(facts)}")
     say((", ".join(f"{key} {value}" for key, value in found.sizes.items()), "dim"))
+    for use in () if is_plain else found.schemes:
+        roles = (f"  {listed(use.roles, 8)}", "dim")
+        say(f"  {use.layers} layers of {use.description}, {size_text(use.bytes)}", roles)
+    if found.gpu:
+        _show_schemes_on(found.gpu, {} if found.schemes else found.presets)
     for ranks, verdict in found.tensor_parallel.items():
         label = f"vLLM {found.vllm} at tensor parallel {ranks}: "
         if not verdict.problems:
@@ -95,7 +114,23 @@ def show_inspection(found: Inspection) -> None:
             _show_remedy(remedy, "cyan")
         for warning in verdict.warnings[:1]:
             say(("  slower: ", "yellow"), warning)
+        if found.gpu and (fit := found.gpu.fits.get(ranks)):
+            say((f"  {found.gpu.gpu.name}: ", "yellow" if fit.fits is False else "green"), str(fit))
     show_warnings(found.warnings)
+
+
+def _show_schemes_on(verdict: GpuVerdict, presets: Mapping[str, str]) -> None:
+    """Show how a GPU runs each scheme that a model has, or else each that it could have."""
+    gpu = verdict.gpu
+    capability = "compute capability {}.{}".format(*gpu.capability)
+    say((gpu.name, "bold"), f": {capability}, {size_text(gpu.memory)}")
+    for name, found in verdict.schemes.items():
+        say(f"  {name} ", (VERBS[found.level], STYLES[found.level]), f": {found.reason}")
+        if found.caveat:
+            say(("    but ", "yellow"), found.caveat)
+    for level, verb in VERBS.items():
+        if names := [name for name, own in presets.items() if own == level]:
+            say("  Quantized, it ", (verb, STYLES[level]), f" as {', '.join(names)}")
 
 
 def show_summary(result: RunResult, plan: Plan) -> None:

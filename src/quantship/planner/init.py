@@ -16,7 +16,7 @@ from quantship.lora.adapter import find_adapter
 from quantship.lora.heads import task_shown
 from quantship.lora.tokenizer import tokenizer_files
 from quantship.lora.trainers import TrainingData, find_base, find_data
-from quantship.planner.plan import make_plan
+from quantship.planner.plan import Plan, make_plan
 from quantship.serving.parsers import has_think_tags, reasoning_parser, tool_call_parser
 from quantship.spec.loading import name_from
 from quantship.spec.schema import spec_schema
@@ -32,6 +32,11 @@ _NO_DATA = (
     "found no training data, so the spec rounds to 8 bits and has no `evaluate`. "
     "For 4 bits, run `init` again with `--data FILE`."
 )
+_NO_DATA_FOR_A_GPU = (
+    "found no training data, so the spec only rounds, and has no `evaluate`. "
+    "To calibrate, run `init` again with `--data FILE`."
+)
+_AUTO = "    scheme: auto # the best for the GPU; `plan` says which, and why\n"
 _NO_HELD_OUT = "found no held-out data, so `evaluate` reads the training file. Give it its own."
 
 
@@ -49,6 +54,7 @@ def init_spec(
     model: str | None,
     data: Path | None,
     store: Path,
+    gpu: str | None = None,
 ) -> InitResult:
     if not adapter.is_dir():
         raise refusal("there is no such folder", adapter, "Check the path.")
@@ -63,11 +69,13 @@ def init_spec(
     base, found = model or find_base(newest, path.parent), find_data(newest, Path.cwd())
     found = replace(found, training=data or found.training)
     generates = not task_shown(newest)
+    gpu_line = f"  gpu: {gpu}\n" if gpu else ""
     top = (
         f"# yaml-language-server: $schema={SCHEMA}\n"
         f"name: {_yaml_string(name)}\n"
         f"model: {_yaml_path(Path(base), path) if Path(base).is_dir() else _yaml_string(base)}\n"
         "target:\n"
+        f"{gpu_line}"
         f"  tensor_parallel: {list(sizes)} # every GPU count that it must serve on\n"
         f"{_serve_lines(newest, base, found.training) if generates else ''}"
         "steps:\n"
@@ -75,10 +83,14 @@ def init_spec(
         f"    adapter: {_yaml_path(adapter, path)}"
         " # each run takes its newest complete checkpoint\n"
     )
-    rest = _later_steps(found, name, path, generates)
+    rest = _later_steps(found, name, path, generates, has_gpu=bool(gpu))
     write_json(path.with_name(SCHEMA), spec_schema())
-    problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
-    notes = [_NO_DATA] if not found.training else [] if found.held_out else [_NO_HELD_OUT]
+    plan, problems = _write_best(path, [top + rest, top + _ALIGN + rest], store)
+    no_data = _NO_DATA_FOR_A_GPU if gpu else _NO_DATA
+    notes = [no_data] if not found.training else [] if found.held_out else [_NO_HELD_OUT]
+    if gpu and plan:  # what `auto` chose, and how that runs
+        notes += plan.steps["quantize"].checked.warnings
+        notes += [warning for verdict in plan.on_gpu.values() for warning in verdict.warnings]
     return InitResult(path, notes, problems)
 
 
@@ -122,12 +134,14 @@ def _has_reasoning(data: Path | None) -> bool:
     return False
 
 
-def _later_steps(found: TrainingData, name: str, spec: Path, generates: bool) -> str:
+def _later_steps(found: TrainingData, name: str, spec: Path, generates: bool, has_gpu: bool) -> str:
     system = f"    system: {_yaml_string(found.system)}\n" if found.system else ""
     text = "  - {uses: quantize, method: rtn, bits: 8} # 4 bits need `calibration: FILE`\n"
+    if has_gpu or found.training:
+        text = f"  - uses: quantize\n{_AUTO if has_gpu else ''}"
     if found.training:
-        text = (
-            "  - uses: quantize\n    calibration:\n"
+        text += (
+            "    calibration:\n"
             f"      data: {_yaml_path(found.training, spec)} # best of the fine-tune's own rows\n"
             f"{system and f'  {system}'}"
         )
@@ -144,19 +158,19 @@ def _yaml_path(file: Path, spec: Path) -> str:
     return _yaml_string(str(file.absolute()) if relative.startswith("../../") else relative)
 
 
-def _write_best(path: Path, texts: Sequence[str], store: Path) -> Sequence[Problem]:
+def _write_best(
+    path: Path, texts: Sequence[str], store: Path
+) -> tuple[Plan | None, Sequence[Problem]]:
     """Write the first text that plans. If none does, write the first and return its problems."""
     complaints = []
     for text in texts:
         write_bytes(path, text.encode())
         try:
-            make_plan(path, store)
+            return make_plan(path, store), ()
         except QuantshipError as error:
             complaints.append(error.problems)
-        else:
-            return ()
     write_bytes(path, texts[0].encode())
-    return complaints[0]
+    return None, complaints[0]
 
 
 def _yaml_string(value: str) -> str:

@@ -5,14 +5,15 @@ Each checkpoint that the spec yields is then judged by the target's serving rule
 
 import importlib.util
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.errors import Problem, RefusedError, refusal, refuse_any
+from quantship.errors import OptionProblem, Problem, RefusedError, refusal, refuse_any
 from quantship.planner.inputs import InputModel, fetch_inputs, find_input_model
 from quantship.planner.ties import PlannedStep, shared_destinations, tied
 from quantship.serving.advice import describe_with_cost, problems_at
+from quantship.serving.fit import GpuVerdict, gpu_verdict
 from quantship.serving.options import problems_with, template_warnings
 from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
@@ -20,6 +21,8 @@ from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec, StepSpec, ancestors_by_step, load_spec
 from quantship.steps.common.options import Options
 from quantship.steps.common.served import inherited, served_part
+from quantship.steps.quantize import Quantize
+from quantship.steps.quantize.advice import advised, with_scheme_that_runs
 from quantship.storage.git import GitSource
 from quantship.storage.store import Store
 from quantship.system.garbage import collection_paused
@@ -27,6 +30,7 @@ from quantship.system.machine import assuming_gpus
 from quantship.system.text import suggestion
 
 _FOR_SERVING = ("quantize", "align")
+_REQUANTIZE = "Add a `quantize` step with `scheme: {}`"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Plan:
     overrides: tuple[str, ...]
     serving_warnings: tuple[str, ...]
     git: GitSource | None
+    # Each checkpoint on the target's GPU, by the step that writes it.
+    on_gpu: Mapping[str, GpuVerdict] = field(default_factory=dict)
 
     @property
     def has_branches(self) -> bool:
@@ -49,7 +55,17 @@ class Plan:
     def warnings(self) -> list[str]:
         of_steps = (f"{s.id}: {w}" for s in self.steps.values() for w in s.checked.warnings)
         of_model = (f"model: {warning}" for warning in self.model.info.warnings)
-        return list(dict.fromkeys([*of_model, *of_steps, *self.serving_warnings]))
+        of_gpu = (f"{id}: {w}" for id, found in self.on_gpu.items() for w in found.warnings)
+        return list(dict.fromkeys([*of_model, *of_steps, *self.serving_warnings, *of_gpu]))
+
+
+@dataclass
+class _Findings:
+    """What there is to say of a spec's checkpoints."""
+
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    on_gpu: dict[str, GpuVerdict] = field(default_factory=dict)
 
 
 @collection_paused()
@@ -74,16 +90,17 @@ def make_plan(
     spec = fetch_inputs(spec, store.mirrors)
     model = find_input_model(spec)
     with assuming_gpus(spec.runner.gpus if spec.runner else None):
-        steps, warnings = _check_steps(spec, model, force)
-    plan = Plan(spec, model, tied(steps), store, tuple(overrides), tuple(warnings), git)
+        steps, found = _check_steps(spec, model, force)
+    warnings = tuple(found.warnings)
+    plan = Plan(spec, model, tied(steps), store, tuple(overrides), warnings, git, found.on_gpu)
     refuse_any(_placement_problems(plan))
     return plan
 
 
 def _check_steps(
     spec: Spec, model: InputModel, force: Collection[str]
-) -> tuple[dict[str, PlannedStep], list[str]]:
-    """Run each step's `check` in order. Return the planned steps and the serving warnings."""
+) -> tuple[dict[str, PlannedStep], _Findings]:
+    """Run each step's `check` in order. Return the planned steps, and how their results serve."""
     models: dict[str, ModelInfo] = {MODEL: model.info}
     producers: dict[str, tuple[str, ...]] = {MODEL: ()}
     before = ancestors_by_step(spec.steps)
@@ -111,7 +128,7 @@ def _check_steps(
                 options = resolve_options(options, models[source], later)
             checked = step.step.check(options, models[source], spec.target)
         except RefusedError as error:
-            problems += [problem.within(f"{step.place}: {step.id}") for problem in error.problems]
+            problems += [_placed(problem, spec, step) for problem in error.problems]
             if not transforms:
                 models[step.id] = models[source]
             continue
@@ -124,21 +141,31 @@ def _check_steps(
             named = {"name": spec.name, "model": base, "step ids": list(ancestors)}
             checked = replace(checked, facts={**checked.facts, **named})
         steps[step.id] = PlannedStep(step, checked, ancestors, producers[source], step.id in force)
-    unservable, warnings = _check_outputs(spec, models, producers)
-    refuse_any([*problems, *unservable])
-    return steps, warnings
+    found = _check_outputs(spec, steps, models, producers)
+    refuse_any([*problems, *found.problems])
+    return steps, found
+
+
+def _placed(problem: Problem, spec: Spec, step: StepSpec) -> Problem:
+    """Put a step's problem at its line, or at that of the option that it is about."""
+    option = problem.option if isinstance(problem, OptionProblem) else ()
+    place = spec.place("steps", step.node.position, *option)
+    plain = Problem(problem.message, problem.place, problem.remedy, problem.code, problem.quote)
+    return plain.within(f"{place}: {step.id}")
 
 
 def _check_outputs(
-    spec: Spec, models: Mapping[str, ModelInfo], producers: Mapping[str, Sequence[str]]
-) -> tuple[list[Problem], list[str]]:
-    """Judge the spec's checkpoints by the serving rules, and return problems and warnings.
+    spec: Spec,
+    steps: Mapping[str, PlannedStep],
+    models: Mapping[str, ModelInfo],
+    producers: Mapping[str, Sequence[str]],
+) -> _Findings:
+    """Judge the spec's checkpoints by the serving rules, and on the target's GPU.
 
     A spec that only converts, and names no target, gets only warnings.
     """
-    by_id = {step.id: step for step in spec.steps}
-    problems: list[Problem] = []
-    warnings: list[str] = []
+    by_id, target = {step.id: step for step in spec.steps}, spec.target
+    findings = _Findings(problems := [], warnings := [])
     for producer, users in _outputs(spec, producers).items():
         if producer not in models:
             continue
@@ -154,12 +181,23 @@ def _check_outputs(
         if is_served or not names.isdisjoint(_FOR_SERVING):
             # Experts that vLLM cannot load packed may still be packed, in order to measure them.
             fatal = [p for p in found if is_served or p.code != "packed-experts"]
-            problems += [problem.within(f"{step.place}: {step.id}") for problem in fatal]
+            settled = steps[producer].checked.options if producer in steps else None
+            if isinstance(step.options, Quantize) and isinstance(settled, Quantize):
+                fatal = list(
+                    advised(fatal, step.options, settled, models[step.node.source], target)
+                )
+            problems += [_placed(problem, spec, step) for problem in fatal]
             if checker.unknown and not found:
                 warnings.append(f"{producer}: whether it serves is unknown: {checker.unknown}")
         warnings += checker.warnings if not checker.uncovered else ()
         warnings += [f"{producer}: it will not serve: {problem.message}" for problem in found]
-    return problems, warnings
+        if gpu := target.card:
+            verdict = gpu_verdict(checker, gpu, target.tensor_parallel, target.serve)
+            findings.on_gpu[producer] = verdict
+            for problem in verdict.problems:  # `quantize` has refused its own by now
+                problem = with_scheme_that_runs(problem, checker.given, target, _REQUANTIZE)
+                problems.append(problem.within(f"{spec.place('target', 'gpu')}: {producer}"))
+    return findings
 
 
 def _is_about_serving(step: StepSpec) -> bool:

@@ -3,7 +3,7 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from quantship.planner.keys import COMPARED, HUB_FILES, changes, key_ingredients
 from quantship.planner.plan import Plan
 from quantship.planner.ties import PlannedStep
 from quantship.progress import Progress
+from quantship.serving.fit import GpuVerdict
 from quantship.spec.graph import MODEL
 from quantship.steps.common.contract import Outcome
 from quantship.storage.digests import checkpoint_digest, digest_of
@@ -45,9 +46,11 @@ class Preview:
     warnings: list[str]
     memory_bytes: int
     disk_bytes: int
+    # With `target.gpu`: each checkpoint on it, by the step that writes it.
+    gpu: Mapping[str, GpuVerdict] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"gpu": {id: found.to_json() for id, found in self.gpu.items()}}
 
 
 def preview(plan: Plan) -> Preview:
@@ -82,7 +85,9 @@ def preview(plan: Plan) -> Preview:
     refuse_any(_disk_problems(writes))
     disk = sum(size for _, size in writes)
     store = str(plan.store.root)
-    return Preview(plan.spec.name, plan.model.name, store, steps, plan.warnings, memory, disk)
+    return Preview(
+        plan.spec.name, plan.model.name, store, steps, plan.warnings, memory, disk, plan.on_gpu
+    )
 
 
 def look_up(

@@ -13,7 +13,8 @@ from quantship.system.text import markdown_text, printable, value_text
 CARD, BASE_CARD = "README.md", "BASE_README.md"
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _SHOWN = (
-    *("merged_onto", "changes", "method", "format", "bits", "group_size", "kl", "top1"),
+    *("merged_onto", "changes", "method", "format", "scheme", "bits", "group_size"),
+    *("average_bits", "kv_cache", "overrides", "kl", "top1"),
     *("perplexity", "reference_perplexity", "retention", "regression", "vllm", "logprob_gap"),
     *("architecture", "cosine", "score_error", "rank_correlation", "output_gap"),
     *("base_ratio", "score", "drop"),
@@ -27,12 +28,13 @@ def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
     """Write a version's card. All that comes from the manifest is escaped, to stay text."""
     target, steps = manifest["target"], manifest["steps"]
     title = markdown_text(f"{manifest['name']} {manifest['version']}")
+    gpu = f" on the {markdown_text(target['gpu'])}" if target.get("gpu") else ""
     lines = [
         f"---\n{yaml.safe_dump(_header(manifest, base_card), allow_unicode=True)}---\n",
         f"# {title}\n",
         f"Made by quantship from {markdown_text(manifest['model']['name'])} on "
         f"{manifest['created'][:10]}, for vLLM {target['vllm']} at tensor parallel "
-        f"{value_text(target['tensor_parallel'])}.\n",
+        f"{value_text(target['tensor_parallel'])}{gpu}.\n",
         *(["In this folder:\n"] if manifest["serve"].startswith("vllm serve . ") else []),
         _fenced(manifest["serve"]),
         "| Step | Result |\n|---|---|",
@@ -42,7 +44,7 @@ def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
         ),
         "",
     ]
-    notes = [f"{id}: {note}" for id, step in steps.items() for note in step["notes"]]
+    notes = [f"{id}: {note}" for id, step in steps.items() for note in _notes(step)]
     if manifest.get("serve_withheld"):
         notes.append("The serve line lacks the private parts of its flags. The spec has them.")
     if not manifest["serve_proved"]:
@@ -58,9 +60,15 @@ def model_card(manifest: Mapping[str, Any], base_card: Path | None) -> str:
 
 
 def _result(step: Mapping[str, Any]) -> str:
-    metrics = step["metrics"]
+    metrics = dict(step["metrics"])
+    if step["uses"] == "quantize" and (overrides := metrics.get("overrides")):
+        metrics["overrides"] = [f"{o['scheme']} for {'+'.join(o['match'])}" for o in overrides]
     names = metrics if step["uses"] == "run" else [name for name in _SHOWN if name in metrics]
     return "; ".join(f"{name} {value_text(metrics[name])}" for name in names) or "passed"
+
+
+def _notes(step: Mapping[str, Any]) -> list[str]:
+    return [*filter(None, [step["metrics"].get("scheme_reason")]), *step["notes"]]
 
 
 def _fenced(command: str) -> str:

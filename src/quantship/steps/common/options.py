@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from quantship.errors import RefusedError
+from quantship.serving.gpus import Gpu, find_gpu
 from quantship.serving.options import TEMPLATE_KWARGS, checked_option, flags_of
 from quantship.serving.versions import Rules, rules_for
 
@@ -108,6 +109,13 @@ def _version(text: str) -> str:
     return text
 
 
+def _gpu(name: str) -> str:
+    try:
+        return find_gpu(name).name
+    except RefusedError as error:
+        raise invalid(error.problems[0].message, error.problems[0].remedy) from None
+
+
 def _serving_options(written: Any, info: ValidationInfo) -> Any:
     """Check every option, and report each problem at its own line."""
     if isinstance(written, str | list):
@@ -152,6 +160,7 @@ class Target(Options):
     """Where the checkpoint will be served."""
 
     vllm: Annotated[str, AfterValidator(_version)] = "0.35"
+    gpu: Annotated[str, AfterValidator(_gpu)] | None = None
     tensor_parallel: Annotated[
         tuple[PositiveInt, ...],
         Field(min_length=1),
@@ -196,7 +205,12 @@ class Target(Options):
     @property
     def loading_facts(self) -> dict[str, Any]:
         """What decides whether a checkpoint loads, for the key of a step that serves nothing."""
-        return self.model_dump(mode="json", exclude={"serve"})
+        return self.model_dump(mode="json", exclude={"serve"}, exclude_none=True)
+
+    @property
+    def card(self) -> Gpu | None:
+        """The GPU that `gpu` names."""
+        return find_gpu(self.gpu) if self.gpu else None
 
     @property
     def rules(self) -> Rules:

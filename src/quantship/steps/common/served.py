@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import shutil
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +16,15 @@ from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.folder import local_folder
 from quantship.data.rows import require_tokenizer
-from quantship.errors import refusal, refuse_any
+from quantship.errors import Problem, refusal, refuse_any
 from quantship.serving import VLLM
 from quantship.serving.advice import problems_at
 from quantship.serving.cpu_plugin import VLLM_VERSION
+from quantship.serving.fit import gpu_verdict
 from quantship.serving.placement import (
     ServerOptions,
     cpu_memory,
+    local_gpu,
     size_to_serve,
     unsupported_on_cpu,
 )
@@ -30,7 +33,7 @@ from quantship.steps.common.contract import CheckResult, Gpus, Job
 from quantship.steps.common.locations import beside_spec, spec_context
 from quantship.steps.common.options import Options, Target, invalid
 from quantship.steps.common.resources import INTERPRETER_BYTES
-from quantship.system.machine import gpu_count, require_driver
+from quantship.system.machine import VISIBLE, gpu_count, require_driver
 
 if TYPE_CHECKING:
     from quantship.serving.server import Server
@@ -98,6 +101,8 @@ def check_served(options: Served, model: ModelInfo, target: Target) -> CheckResu
         cause = f"there is no GPU, and quantship's CPU kernels have no {lacking}"
         raise refusal(cause, remedy="Run this step on a machine with a GPU.")
     checker = ShardChecker(model, target.rules)
+    if not options.command and not options.args:  # either may choose other kernels
+        refuse_any(_unrunnable_here(checker, target))
     ranks = options.tensor_parallel or size_to_serve(checker, target.tensor_parallel, gpus)
     if gpus and ranks > gpus:
         cause = f"`tensor_parallel: {ranks}` needs {ranks} GPUs, and this machine shows {gpus}"
@@ -109,12 +114,21 @@ def check_served(options: Served, model: ModelInfo, target: Target) -> CheckResu
         model,
         settled,
         f"vLLM on {'GPU' if gpus else 'CPU'} at tensor parallel {ranks}",
-        facts={"gpu": bool(gpus), **target.facts},
+        facts={**target.facts, "gpu": bool(gpus)},
         memory=INTERPRETER_BYTES * 4 * ranks if gpus else cpu_memory(model, ranks),
         disk_elsewhere={} if options.command else VLLM.disk_needed,
         gpus=Gpus(ranks if gpus else 0),
         server=_server_options(settled, model, target),
     )
+
+
+def _unrunnable_here(checker: ShardChecker, target: Target) -> Iterator[Problem]:
+    """Yield what this machine's GPU cannot run, since it need not be the target's."""
+    gpu = local_gpu()
+    for problem in gpu_verdict(checker, gpu, (), target.serve).problems if gpu else ():
+        remedy = f"{problem.remedy} Or run" if problem.remedy else "Run"
+        remedy += f" this step on another GPU, or on the CPU with an empty {VISIBLE}."
+        yield replace(problem, place="this machine's GPU", remedy=remedy)
 
 
 def _server_options(options: Served, model: ModelInfo, target: Target) -> ServerOptions:

@@ -1,7 +1,9 @@
 """The sequential walk through the blocks, which every calibrated method shares.
 
 `fast` follows one stream of activations, through the quantized weights. `best` also follows the
-exact one, and aims each layer at undoing the error so far, the residual stream's included.
+exact one, and aims each layer at undoing the error so far, the residual stream's included. The
+quantized stream's inputs and KV cache are rounded as a server rounds them. `rtn` comes this way
+only for static scales, and sums no Hessians.
 """
 
 from __future__ import annotations
@@ -10,15 +12,19 @@ import hashlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
+from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import DenseModel
 from quantship.model.batches import Batch, TokenRow, longest_first
 from quantship.model.hardware import fast_float32_products, hardware_for
+from quantship.model.layout import attention_modules
 from quantship.model.replay import Replay, State
+from quantship.model.rounding import intercept_cache
 from quantship.model.sizes import table_shape
 from quantship.model.skeleton import explained
 from quantship.model.streamed import StreamedModel
@@ -26,12 +32,15 @@ from quantship.model.workspace import Workspace
 from quantship.progress import Progress
 from quantship.quantization.block import BlockSolver
 from quantship.quantization.export import Exported, PackedBlock, export
-from quantship.quantization.folds import Fold
+from quantship.quantization.folds import Fold, wanted_folds
 from quantship.quantization.journal import Journal, Journals
+from quantship.quantization.layers import LayerSolver
 from quantship.quantization.memory import CPU_STACK_BYTES, footprint
+from quantship.quantization.observers import CacheObserver
 from quantship.quantization.ops import ops_for
 from quantship.quantization.overflow import SAFE_PEAK, Float16OverflowError, watching_peak
-from quantship.quantization.proof import prove_replay
+from quantship.quantization.proof import DATA_FREE_REMEDY, prove_replay
+from quantship.quantization.rescaling import is_rescaled
 from quantship.quantization.solver import Solver
 from quantship.quantization.stream import Stream
 
@@ -46,7 +55,7 @@ class Calibrator:
     journals: Journals
     stack_size: int  # the most experts to solve at once
     fishers: Mapping[str, torch.Tensor] = field(default_factory=dict)  # see guidance.py
-    folds: Mapping[str, Fold] = field(default_factory=dict)  # for AWQ, from `proved`
+    folds: Mapping[str, Fold] = field(default_factory=dict)  # from `proved`
 
     @classmethod
     def on(
@@ -62,7 +71,7 @@ class Calibrator:
         """Choose the number type, the kernels and the sizes that suit a device."""
         hardware, team = hardware_for(device), solver.team
         dtype = hardware.compute_dtype(solver.grid.dtype)
-        needs = footprint(source.info, 1 + solver.corrects, dtype.itemsize)
+        needs = footprint(source.info, 1 + solver.corrects, dtype.itemsize, solver.method != "rtn")
         room = CPU_STACK_BYTES if device.type == "cpu" else hardware.free_memory() * 2 // 5
         stack_size = min(team.exchange(needs.stack_size(room >> halvings)))
         workspace = Workspace(device, scratch, needs.working(stack_size), halvings, team.size)
@@ -70,10 +79,14 @@ class Calibrator:
         return cls(StreamedModel(source, workspace, dtype), planned, solver, journals, stack_size)
 
     def proved(self, rows: Sequence[TokenRow], progress: Progress) -> Calibrator:
-        """Check the model's structure on a row, and find where AWQ may fold its scales."""
-        scaled = self.planned.packed if self.solver.method == "awq" else {}
-        with explained(self.model.weights.info, "to replay it", "Use `method: rtn`."):
-            return replace(self, folds=prove_replay(self.model, rows, scaled, progress))
+        """Check the model's structure on a row, and find where scalings may be folded."""
+        method, packed = self.solver.method, self.planned.packed
+        rescales = any(is_rescaled(method, packing.scheme) for packing in self.planned.packings)
+        with explained(self.model.weights.info, "to replay it", DATA_FREE_REMEDY):
+            folds = prove_replay(self.model, rows, packed if rescales else {}, progress)
+        return replace(
+            self, folds=wanted_folds(folds, self.model.weights.info, self.planned, method)
+        )
 
     def quantize(
         self, rows: Sequence[TokenRow], folder: Path, progress: Progress, walk: str = "blocks"
@@ -144,16 +157,35 @@ class Calibrator:
             block, calls = model.block(index, weights), model.calls(index, replays, own)
             streams.append(Stream(block, calls, model.workspace, is_exact=number > 0))
             own.clear()
-        settings = (solver, self.planned.packed, self.stack_size, self.fishers, self.folds)
+        caches = self._observe_caches(index, streams[0], batches)
+        layers = LayerSolver(model, weights, streams, batches, solver, caches)
+        settings = (self.planned, self.stack_size, self.fishers, self.folds)
         with (
             watching_peak(streams[0].block, solver.grid.dtype) as peak,
             fast_float32_products(),  # the damping is far coarser than their rounding
         ):
-            solved = BlockSolver(model, index, weights, streams, batches, *settings).solve()
+            solved = BlockSolver(index, layers, *settings).solve()
             for own, stream in zip(states, streams, strict=True):
                 own += stream.advance()
         if (largest := max(solver.team.exchange(peak()))) > SAFE_PEAK:
             raise Float16OverflowError(largest)
+        for cache in caches.values():
+            solved.rescaled.update(cache.scales(text_config(self.planned.config), solver.team))
         if not solver.team.leads:
             return PackedBlock({}, {}, {})
         return solved.pack(self.planned, model.workspace.hardware)
+
+    def _observe_caches(
+        self, index: int, stream: Stream, batches: Sequence[Batch]
+    ) -> dict[str, CacheObserver]:
+        """Have an observer round the KV cache of each of a block's attention modules, by path."""
+        caches = {}
+        for name, path in self._attention.items():
+            if self.model.structure.block_of(name) == index:
+                caches[path] = CacheObserver(name, lambda: batches[stream.running])
+                intercept_cache(stream.module(path), caches[path])
+        return caches
+
+    @cached_property
+    def _attention(self) -> Mapping[str, str]:
+        return attention_modules(self.model.weights.info) if self.planned.kv_cache else {}

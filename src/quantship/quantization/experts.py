@@ -15,6 +15,12 @@ from quantship.quantization.ops import Ops
 BACKGROUND_TOKENS = 1024  # over all the batches
 
 
+def sample_routes(routes: Routes, count: int) -> torch.Tensor:
+    """Evenly spaced routes of each expert: experts x count. Every expert has some background."""
+    steps = 2 * torch.arange(count, device=routes.offsets.device) + 1
+    return routes.offsets[:-1, None] + steps * routes.offsets.diff()[:, None] // (2 * count)
+
+
 def accumulate_experts(
     samples: Iterable[tuple[Sample, Routes]],
     weight: torch.Tensor,

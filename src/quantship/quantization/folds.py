@@ -1,4 +1,4 @@
-"""Finding where an AWQ scale can be folded without changing what a block computes.
+"""Finding where a scaling can be folded without changing what a block computes, and folding it.
 
 That a norm feeds some linears does not make a fold exact: it may feed a router too. So each fold is
 tried, with powers of two, which floating point multiplies exactly.
@@ -6,15 +6,24 @@ tried, with powers of two, which floating point multiplies exactly.
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from quantship.checkpoint.conventions import text_config
+from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.numbers import power_of_two_below
+from quantship.checkpoint.packed import PackedWeight
+from quantship.checkpoint.schemes import E4M3, E8M0
+from quantship.model.catalog import structure_of
 from quantship.model.experts import Experts
+from quantship.model.layout import attention_modules
 from quantship.model.structure import Block, Mixture, Stage
 from quantship.quantization import awq
+from quantship.quantization.grid import Grid, power_of_two_above
+from quantship.quantization.rescaling import is_rescaled
 
 LARGEST_POWER = 6  # large enough to run into any clamp on the way
 TOLERANCE = 1e-5
@@ -30,6 +39,62 @@ class Fold:
     path: str
     offset: float = 0.0  # a norm multiplies by this plus its weight
     heads: tuple[int, int] | None = None  # for a linear: the heads that read it, and its own
+
+
+def wanted_folds(
+    folds: Mapping[str, Fold], source: ModelInfo, planned: ModelInfo, method: str
+) -> dict[str, Fold]:
+    """Those of the exact folds that the method asks for, and that the checkpoint can hold."""
+    has_latents = planned.kv_cache and text_config(planned.config).get("kv_lora_rank")
+    latent = set(attention_modules(source).values()) if has_latents else set()
+    wanted = {}
+    for stage in (stage for block in structure_of(source).blocks for stage in block.stages):
+        key = stage.name if isinstance(stage, Mixture) else stage.linears[0]
+        if not (fold := folds.get(key)):
+            continue
+        linears = stage.expert(0) if isinstance(stage, Mixture) else stage.linears
+        feeder = f"{stage.name}.0.{fold.name}" if isinstance(stage, Mixture) else fold.name
+        if fold.heads and planned.packed[feeder].scheme.rows != 1:
+            continue  # a scale that rows share can undo nothing
+        if fold.path.rpartition(".")[0] in latent:
+            continue  # it might change what is cached
+        if any(
+            is_rescaled(method, planned.packed[n].scheme) for n in linears if n in planned.packed
+        ):
+            wanted[key] = fold
+    return wanted
+
+
+def undoable(
+    scaling: torch.Tensor, feeder: PackedWeight, heads: tuple[int, int], grid: Grid, powers: bool
+) -> torch.Tensor:
+    """The nearest scaling that the scales of a quantized linear's rows undo exactly.
+
+    A row's only scale can take any value of its type. Its groups' can all move by a power of two,
+    while they stay within their type's normal range. `powers` allows only those.
+    """
+    rows, groups = feeder.scales.shape[1:]
+    divisors, scheme = awq.row_divisors(scaling, rows, heads), feeder.scheme
+    if groups == 1 and not powers and scheme.scale_dtype not in (E4M3, E8M0):
+        divisors = feeder.scales[..., 0] / grid.storable(feeder.scales[..., 0] / divisors)
+    else:
+        stored, limits = feeder.scales, torch.finfo(torch.float16)
+        if feeder.global_scales is not None:
+            stored, limits = stored * feeder.global_scales, torch.finfo(torch.float8_e4m3fn)
+        least = power_of_two_above(stored.amax(2) / limits.max).clamp(max=1)
+        most = power_of_two_below(stored.amin(2) / limits.smallest_normal).clamp(min=1)
+        divisors = power_of_two_below(divisors * 2**0.5).clamp(least, most)
+    queries, shared = heads
+    own = divisors[:, rows - scaling.shape[1] // queries * shared :].unflatten(1, (shared, 1, -1))
+    return own.expand(-1, -1, queries // shared, -1).flatten(1)
+
+
+def divide_rows(feeder: PackedWeight, divisors: torch.Tensor, grid: Grid) -> PackedWeight:
+    """Divide a quantized linear's rows through their scales."""
+    scales = feeder.scales / divisors[..., None]
+    return replace(
+        feeder, scales=scales if feeder.scheme.has_global_scale else grid.storable(scales)
+    )
 
 
 def exact_folds(

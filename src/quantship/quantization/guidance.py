@@ -24,6 +24,7 @@ from quantship.errors import refusal
 from quantship.evaluation.comparison import References
 from quantship.evaluation.fidelity import compare_quickly
 from quantship.model.batches import Batch, TokenRow, make_batches
+from quantship.model.rounding import with_rounding
 from quantship.model.skeleton import Skeleton, explained
 from quantship.model.streamed import StreamedModel
 from quantship.progress import Progress, tracked
@@ -69,7 +70,7 @@ def quantize_with_guidance(
     rival = best.quantize(kept, scratch / "best", progress, "blocks to compare with")
 
     def kl(folder: Path) -> float:
-        models = (Checkpoint(folder).dense(), References(best.model.weights))
+        models = (with_rounding(Checkpoint(folder)), References(best.model.weights))
         scored = [rows[number] for number in sorted(held)]
         return compare_quickly(*models, scored, best.model.workspace, progress).figures["kl"]
 

@@ -20,7 +20,6 @@ from quantship.data.tokens import token_counts
 from quantship.errors import is_out_of_memory
 from quantship.model.batches import TokenRow
 from quantship.model.device import choose_device
-from quantship.model.workspace import Workspace
 from quantship.progress import Progress
 from quantship.quantization.engines import Engine
 from quantship.quantization.engines.bridge import run_engine
@@ -28,7 +27,8 @@ from quantship.quantization.export import Exported, export
 from quantship.quantization.grid import Grid
 from quantship.quantization.journal import Journals
 from quantship.quantization.overflow import Float16OverflowError
-from quantship.quantization.rtn import round_blocks
+from quantship.quantization.rescaling import with_method_recorded
+from quantship.quantization.rtn import round_model
 from quantship.quantization.solver import Solver
 from quantship.quantization.workers import Team, run_on_workers
 from quantship.system.machine import reuse_freed_memory, visible_gpus
@@ -131,22 +131,22 @@ def _attempt(
     if isinstance(method := request.method, Engine):
         blocks = run_engine(method, source, rows, planned, str(device), scratch, progress)
         done = export(source, blocks, planned, output, progress)
-    elif method == "rtn":
-        blocks = round_blocks(source, grid, planned, Workspace(device, scratch))
-        done = export(source, blocks, planned, output, progress)
+    elif method == "rtn" and not _has_static_scales(planned):
+        done = round_model(source, planned, device, output, progress)
     else:
         # These load transformers' models, which takes seconds.
         from quantship.quantization.calibration import Calibrator
         from quantship.quantization.guidance import quantize_with_guidance
 
+        planned = with_method_recorded(planned, method)
         digest, solver = (
-            _input_digest(request, rows),
+            _input_digest(request, planned, rows),
             Solver(method, request.effort, grid, team=team),
         )
         journals = Journals(request.journal, digest, dtype, team, request.started, request.read)
         calibrator = Calibrator.on(device, source, planned, solver, journals, scratch, halvings)
         calibrator = calibrator.proved(rows, progress)
-        if request.effort == "max":
+        if request.effort == "max" and method != "rtn":
             done = quantize_with_guidance(calibrator, rows, output, scratch, progress)
         else:
             done = calibrator.quantize(rows, output, progress)
@@ -155,8 +155,12 @@ def _attempt(
     return replace(done, metrics=counts | done.metrics, notes=notes)
 
 
-def _input_digest(request: Request, rows: Sequence[TokenRow]) -> str:
+def _has_static_scales(planned: ModelInfo) -> bool:
+    return planned.kv_cache or any(packing.scheme.input_scale for packing in planned.packings)
+
+
+def _input_digest(request: Request, planned: ModelInfo, rows: Sequence[TokenRow]) -> str:
     """A name for all that decides the result. The device and the workers are not among it."""
-    options = (request.method, request.effort, sorted(request.planned.packed.items()))
+    options = (request.method, request.effort, sorted(planned.packed.items()), planned.kv_cache)
     described = repr((request.digest, options, [row.ids for row in rows]))
     return hashlib.sha256(described.encode()).hexdigest()

@@ -48,11 +48,16 @@ class Footprint:
         return self.weights + max(self.solving, stack_size * self.per_expert)
 
 
-def footprint(model: ModelInfo, streams: int, itemsize: int) -> Footprint:
-    """For a dense description, whose blocks run in numbers of `itemsize` bytes."""
+def footprint(model: ModelInfo, streams: int, itemsize: int, solves: bool = True) -> Footprint:
+    """For a dense description, whose blocks run in numbers of `itemsize` bytes.
+
+    Unless it `solves`, weights are rounded to nearest, which needs no Hessian.
+    """
     structure = structure_of(model)
     shapes = [shape for block in structure.blocks for shape in stage_shapes(model, block)]
-    solving = [(4 * inputs * (5 * inputs + 7 * outputs), m) for outputs, inputs, m in shapes]
+    solving = [
+        (4 * inputs * (5 * inputs * solves + 7 * outputs), m) for outputs, inputs, m in shapes
+    ]
     per_expert = max((size for size, mixture in solving if mixture), default=0)
     hidden, widest = table_shape(model, structure)[1], widest_activation(model, structure)
     # A stateful model's decoder runs again for each block, so its embeddings stay.

@@ -1,7 +1,7 @@
 """Proving, on a few tokens, that replaying a model's stages computes what the model computes.
 
 The model's own forward pass and the replay go through the blocks side by side, so that each block
-is read once. While a block is there, AWQ's folds are tried on it.
+is read once. While a block is there, the folds for AWQ and smoothing are tried on it.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,6 +25,7 @@ from quantship.quantization.folds import Fold, exact_folds
 from quantship.quantization.stream import Stream
 
 PROBE_TOKENS = 16
+DATA_FREE_REMEDY = "Use `method: rtn`, with no static scales and no `kv_cache`."
 TOLERANCE = 1e-4  # both sides run the same kernels on the same numbers
 
 
@@ -113,5 +114,5 @@ def _require_close(
             return
     by = f"by {miss:.2%}" if ours.shape == theirs.shape else "in shape"
     cause = f"replaying the model a block at a time gives {what} that differ from its own {by}"
-    remedy = "It cannot be calibrated. Use `method: rtn`, and please report this model's type."
+    remedy = f"It cannot be calibrated. {DATA_FREE_REMEDY} Please report this model's type."
     raise FailedError(Problem(cause, place, remedy))

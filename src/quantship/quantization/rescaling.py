@@ -5,9 +5,13 @@ from quantship.checkpoint.schemes import Scheme
 
 
 def is_rescaled(method: str, scheme: Scheme) -> bool:
-    """AWQ rescales every module. GPTQ smooths integer inputs, whose step an outlier decides."""
-    has_integer_inputs = scheme.inputs is not None and scheme.inputs.type == "int"
-    return method == "awq" or (method == "gptq" and has_integer_inputs)
+    """AWQ rescales every module. GPTQ smooths inputs whose step an outlier decides.
+
+    Those are int8 and FP4. FP8's own exponent leaves nothing to gain.
+    """
+    inputs = scheme.inputs
+    is_sensitive = inputs is not None and (inputs.type == "int" or inputs.bits < 8)
+    return method == "awq" or (method == "gptq" and is_sensitive)
 
 
 def with_method_recorded(planned: ModelInfo, method: str) -> ModelInfo:

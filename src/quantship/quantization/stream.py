@@ -5,7 +5,7 @@ To get them, the block runs until that linear is called and is then stopped. Fin
 are replaced by their recorded output, so no product is ever computed twice.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,8 @@ from torch import nn
 
 from quantship.model.experts import as_result
 from quantship.model.replay import BlockCall, State, Stop, stubbed
+from quantship.model.rounding import intercept_inputs
+from quantship.model.skeleton import within
 from quantship.model.structure import Mixture, Stage, Sublayer
 from quantship.model.workspace import Activation, Workspace
 
@@ -44,6 +46,8 @@ class Stream:
         # The inputs of the current sublayer's last linear or, if it is exact, its outputs.
         self._pending: list[Activation] = []
         self._finished: dict[Sublayer | Mixture, list[Activation]] = {}
+        self._fed: dict[str, list[Activation]] = {}  # by a linear's path, in place of its inputs
+        self.running = 0  # the number of the batch that is in the block
 
     def module(self, path: str) -> Any:
         return self.block.get_submodule(path)
@@ -59,6 +63,22 @@ class Stream:
                 self._pending.append(self._workspace.store(kept))
             yield captured
 
+    def hold(self, stage: Stage, residual: bool) -> tuple[list[Activation], list[Activation]]:
+        """Keep each batch's inputs to the stage and, if asked, its residual, to go over again."""
+        inputs, residuals, store = [], [], self._workspace.store
+        for captured in self.capture(stage):
+            inputs.append(self._pending.pop() if stage.ends else store(captured.inputs))
+            if residual and captured.residual is not None:
+                residuals.append(store(captured.residual))
+        return inputs, residuals
+
+    def feed(self, stage: Stage, paths: Sequence[str], inputs: list[Activation]) -> None:
+        """From now on, give some of a stage's linears these inputs in place of their own."""
+        if stage.ends:
+            self._pending = inputs
+        else:
+            self._fed |= dict.fromkeys(paths, inputs)
+
     def finish(self, stage: Stage) -> None:
         """Record the output of the sublayer that a stage ends, now that it has its last weights."""
         if not stage.ends:
@@ -72,6 +92,7 @@ class Stream:
             for number, inputs in enumerate(outputs):
                 outputs[number] = self._workspace.store(last(inputs()))
         self._finished[stage.ends] = outputs
+        self._fed = {path: x for path, x in self._fed.items() if not within(path, stage.ends.path)}
 
     def finish_with(self, mixture: Mixture, outputs: Iterable[torch.Tensor]) -> None:
         """Record the experts' output for each batch, which was computed elsewhere."""
@@ -84,6 +105,7 @@ class Stream:
             with self._shortcuts(number):
                 states.append(self._calls.pop(0)(self.block))
         self._finished.clear()
+        self._fed.clear()
         return states
 
     def _run_until(self, stage: Stage | Mixture, number: int) -> Captured:
@@ -108,13 +130,21 @@ class Stream:
 
     @contextmanager
     def _shortcuts(self, number: int) -> Iterator[None]:
+        self.running = number
         with ExitStack() as stack:
+            for path, inputs in self._fed.items():
+                fed = partial(_instead, inputs[number])
+                stack.enter_context(intercept_inputs(self.module(path), fed))
             for part, outputs in self._finished.items():
                 replay = partial(_replay, part, outputs[number])
                 stack.enter_context(stubbed(self.module(part.path), replay))
                 if isinstance(part, Sublayer) and part.norm:
                     stack.enter_context(stubbed(self.module(part.norm), lambda states: states))
             yield
+
+
+def _instead(inputs: Activation, _: torch.Tensor) -> torch.Tensor:
+    return inputs()
 
 
 def _replay(part: Sublayer | Mixture, output: Activation, *args: Any, **kwargs: Any) -> object:

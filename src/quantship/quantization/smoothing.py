@@ -1,0 +1,84 @@
+"""SmoothQuant's channel scaling (Xiao et al., 2023), with the strength that measures best.
+
+Large input channels are scaled down before they are rounded, and the weights that meet them up.
+Each candidate is scored by rounding a few tokens and a few rows, so the scaling is known before the
+Hessian of the rounded inputs is summed. Everything is a stack, and a scaling is stack x inputs.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from quantship.checkpoint.schemes import Scheme
+from quantship.model.rounding import round_inputs
+from quantship.quantization.awq import Tie, centred, relative
+from quantship.quantization.grid import Grid, round_to_nearest
+from quantship.quantization.observers import input_scale
+from quantship.quantization.workers import Team
+
+# The powers of a channel's inputs and of its weights. The first is no scaling at all.
+STRENGTHS = ((0, 0), (0.15, 0.15), (0.3, 0.3), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
+SAMPLE_TOKENS, EXPERT_TOKENS = 2048, 512  # over all the batches: a dense layer's, each expert's
+TOKENS_SCORED = ROWS_SCORED = 128
+LONGEST_TOKEN = 3  # times the median's length
+
+
+def scaled(
+    values: torch.Tensor, scaling: torch.Tensor | None, members: torch.Tensor | int = 0
+) -> torch.Tensor:
+    """Inputs after a fold. `members` says which of the stack each token goes to."""
+    return values if scaling is None else (values / scaling[members]).to(values.dtype)
+
+
+def tempered(tokens: torch.Tensor) -> torch.Tensor:
+    """Tokens with the longest cut short. Otherwise an attention sink would decide the scaling."""
+    lengths = torch.linalg.vector_norm(tokens, dim=-1, keepdim=True, dtype=torch.float32)
+    allowed = LONGEST_TOKEN * lengths.sort(-2).values[..., lengths.shape[-2] // 2, None, :]
+    return tokens * (allowed / lengths.clamp(min=1e-30)).clamp(max=1)
+
+
+def search_scaling(
+    tokens: torch.Tensor,
+    readers: Sequence[tuple[torch.Tensor, Grid]],
+    team: Team,
+    tie: Tie = lambda values: values,
+    undoable: Tie = lambda scaling: scaling,
+) -> torch.Tensor:
+    """The factor for each input channel with which rounding inputs and weights costs the least.
+
+    `tokens` is this worker's sample, and `readers` are the weights that multiply it.
+    """
+    # The fourth power lies between the peak, which sets the step, and the energy, which it costs.
+    team.sum(moments := tokens.double().square_().square_().sum(1))
+    activity = relative(tie(moments).pow(0.25).float())
+    energy = torch.stack(
+        [torch.linalg.vector_norm(w, dim=1, dtype=torch.float32) for w, _ in readers]
+    )
+    size = relative(tie(energy.square().sum(0)).sqrt())
+    candidates = [undoable(centred(activity**a / size**b)) for a, b in STRENGTHS]
+    scalings, few = (
+        team.agreed(torch.stack(candidates)),
+        _spaced(tokens, TOKENS_SCORED // team.size),
+    )
+    costs = scalings.new_zeros(scalings.shape[:2])
+    for weight, grid in readers if tokens.shape[1] else ():
+        rows = _spaced(weight, ROWS_SCORED).float()
+        exact = few @ rows.mT
+        for cost, scaling in zip(costs, scalings[:, :, None], strict=True):
+            rounded = round_to_nearest(rows * scaling, grid).dequantize()
+            miss = _rounded(few / scaling, grid.scheme) @ rounded.mT - exact
+            cost += miss.square().mean((1, 2)) * weight.shape[1]
+    team.sum(costs)
+    best = costs.nan_to_num(torch.inf).argmin(0)
+    return scalings.take_along_dim(best[None, :, None], 0)[0]
+
+
+def _spaced(stack: torch.Tensor, count: int) -> torch.Tensor:
+    return stack[:, :: max(1, stack.shape[1] // max(1, count))]
+
+
+def _rounded(tokens: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    if not scheme.inputs:
+        return tokens
+    scale = input_scale(tokens.abs().max(), scheme.inputs) if scheme.input_scale else None
+    return round_inputs(tokens, scheme.inputs, scale)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantship.errors import Problem
-from quantship.serving.repairs import Repair, repairs
+from quantship.serving.kernels import kernels_for
+from quantship.serving.repaired import Repair
+from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
 from quantship.serving.versions import OLD, REMOVED
 from quantship.system.text import listed, size_text
@@ -18,11 +20,13 @@ _REMEDIES = {
     "packed-experts": "There is no exact repair: quantize it with `skip: experts`.",
     "stacks": "`align` does not turn stacks. `quantize` does, unless it skips the experts.",
     "fused": f"There is no exact repair: {_REQUANTIZE}.",
+    "mixed": f"There is no exact repair: {_REQUANTIZE}.",
+    "kv-cache": "Take the cache out of the quantization config, or quantize with `kv_cache: fp8`.",
     "desc-act": f"There is no exact repair: {_REQUANTIZE}, or serve it on vLLM {OLD.release}.",
 }
 UNKNOWN = "unknown"
 UNKNOWN_REMEDY = "Only serving it can tell: add a `smoke` step."
-_ANY_SIZE = ("format", "config", "skip-list")
+_ANY_SIZE = ("format", "config", "skip-list", "targets")
 
 
 @dataclass(frozen=True)
@@ -120,5 +124,15 @@ def _without_repair(checker: ShardChecker, problem: Problem, ranks: int) -> str:
     if problem.code == "mamba":
         ways.append("quantize it with `skip: in_proj`")
     elif not by_the_model and checker.model.packed:
-        ways.append("run `dequantize`, `align`, then `quantize`")
+        ways.append(_requantizing(checker, problem))
     return f"There is no exact repair: {', or '.join(ways or ['choose another size'])}."
+
+
+def _requantizing(checker: ShardChecker, problem: Problem) -> str:
+    """Blocks and tiles that attention does not fill stay so, however the MLP is padded."""
+    packing = checker.model.packed.get(problem.place)
+    kinds = {layer.kind for layer in checker.layers if layer.module == problem.place}
+    has_tiles = packing and kernels_for(packing.scheme) in ("FP8_BLOCK", "W4AFP8")
+    if has_tiles and kinds.isdisjoint(checker.architecture.widths):
+        return f"{_REQUANTIZE} with a scheme that has no blocks, such as FP8_DYNAMIC"
+    return "run `dequantize`, `align`, then `quantize`"

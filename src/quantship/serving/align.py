@@ -1,21 +1,23 @@
 """Carry out a repair, and check that what was written computes what was given."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import PackedWeight, Packing, Parts
+from quantship.checkpoint.packed import PackedWeight, Parts
 from quantship.checkpoint.reader import Checkpoint
 from quantship.checkpoint.schemes import Scheme
 from quantship.errors import Problem, refusal
 from quantship.model.catalog import structure_of
 from quantship.model.rewrites import Rewritten, rewritten_weights
 from quantship.progress import Progress, tracked
-from quantship.serving.layers import INPUTS
-from quantship.serving.repairs import Growth, paddable
+from quantship.serving.layers import INPUTS, OUTPUTS
+from quantship.serving.parts import CODES, WITHOUT_WORDS, lies_along, narrowed
+from quantship.serving.repaired import Growth, paddable
 
 
 def aligned_tensors(
@@ -35,13 +37,27 @@ def aligned_tensors(
     @lru_cache(maxsize=1)
     def parts(module: str) -> Parts:
         rows, packing = rewritten.source(module), aligned.packed[module]
-        weight = unpacked(rows.module)
-        weight = _regrouped(weight.rows(*rows.span(len(weight.codes))), packing.scheme)
         if f"{module}.bias" not in aligned.tensors:
             source.require_zero(f"{rows.module}.bias")
+        if packing.format in WITHOUT_WORDS:
+            stored = source.info.packed[rows.module]
+            start, stop = rows.span(stored.shape[OUTPUTS])
+            own = narrowed(source.parts(rows.module), stored, OUTPUTS, start, stop - start)
+            return {part: as_stored(module, part, tensor) for part, tensor in own.items()}
+        weight = unpacked(rows.module)
+        weight = _regrouped(weight.rows(*rows.span(len(weight.codes))), packing.scheme)
         if weight.codes.shape != packing.shape:
             weight = _padded(weight, before[f"{module}.weight"], packing.shape)
-        return _packed(weight, packing)
+        return WRITABLE[packing.format].pack(weight)
+
+    def as_stored(module: str, part: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Pad one part of an FP8, FP4 or int8 layer, in all of which the code 0 is 0."""
+        shape, growth = aligned.tensors[f"{module}.{part}"].shape, before.get(f"{module}.weight")
+        along = growth and lies_along(aligned.packed[module], part, tensor.ndim, growth.axis)
+        if not growth or not along:
+            return tensor.reshape(shape)
+        pad = grown if part in CODES else _extended
+        return pad(tensor, replace(growth, axis=along[0]), shape)
 
     def produce(name: str) -> torch.Tensor:
         module, _, part = name.rpartition(".")
@@ -77,7 +93,13 @@ def _padded(weight: PackedWeight, growth: Growth, shape: tuple[int, ...]) -> Pac
     scheme = weight.scheme
     middle, grid = 1 << (scheme.bits - 1), (shape[0], scheme.groups(shape[1]))
     codes = grown(weight.codes, growth, shape, middle)
-    scales = grown(weight.scales, growth, grid, 1)
+    # W4AFP8's kernel rounds a row's scales relative to the largest, which must stay the same.
+    is_relative = bool(scheme.inputs)
+    scales = (
+        _extended(weight.scales, growth, grid)
+        if is_relative
+        else grown(weight.scales, growth, grid, 1)
+    )
     zeros = grown(weight.zeros, growth, grid, middle)
     padded = PackedWeight(codes, scales, zeros, scheme)
     if growth.axis == INPUTS:  # new columns may fall in an old group
@@ -99,11 +121,11 @@ def grown(
     return grown
 
 
-def _packed(weight: PackedWeight, packing: Packing) -> Parts:
-    """Pack a weight, leaving its scales unrounded, since the writer restores their type."""
-    format = WRITABLE[packing.format]
-    scales = weight.scales.T if format.output_axis else weight.scales
-    return {name: scales if t.is_floating_point() else t for name, t in format.pack(weight).items()}
+def _extended(scales: torch.Tensor, growth: Growth, shape: tuple[int, ...]) -> torch.Tensor:
+    """Pad scales as `grown` does, but with copies of each run's last, which suit any type."""
+    old, new = (size[growth.axis] // growth.runs for size in (scales.shape, shape))
+    index = torch.arange(new).clamp(max=old - 1) + old * torch.arange(growth.runs)[:, None]
+    return scales.index_select(growth.axis, index.flatten())
 
 
 def differences(source: Checkpoint, written: Checkpoint, progress: Progress) -> Iterator[Problem]:

@@ -141,10 +141,19 @@ def scheme_doubt(model: ModelInfo, rules: Rules) -> str:
     if declared.get("quant_algo") == "MIXED_PRECISION":
         return "the rules do not cover ModelOpt's mixed precision"
     late += ["ModelOpt's checkpoints"] * (method_of(declared) == "modelopt")
-    late += ["a mix of schemes"] * (len({weights_of(p) for p in model.packings}) > 1)
+    if len({weights_of(packing) for packing in model.packings}) > 1:
+        late.append("a mix of schemes")
+        if method_of(declared) == "gptq" and _overrides_experts(model):
+            return "vLLM heeds GPTQ's `dynamic` for experts only on some of its kernels"
     if late and rules.predates_current:
         return f"the rules do not say whether vLLM {rules.version} already serves {late[0]}"
     return ""
+
+
+def _overrides_experts(model: ModelInfo) -> bool:
+    usual = (model.declared.get("bits"), model.declared.get("group_size"))
+    routed = (packing.scheme for name, packing in model.packed.items() if ".experts." in name)
+    return any((scheme.bits, scheme.group_size) != usual for scheme in routed)
 
 
 def weights_of(packing: Packing) -> Scheme:

@@ -102,6 +102,11 @@ def unknown_linears(structure: Structure) -> list[str]:
     return [n for block in structure.blocks for n in plain_linears(block) if leaf(n) not in known]
 
 
+def is_in_an_mlp(linear: str) -> bool:
+    """Whether a linear is part of an MLP, an expert or a shared expert."""
+    return leaf(linear) in _MLP
+
+
 def layer_counts(model: ModelInfo, structure: Structure) -> Counter[Layer]:
     """Count each kind and shape of layer."""
     counts = Counter[Layer]()

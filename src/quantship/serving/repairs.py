@@ -1,55 +1,31 @@
-"""Exact repairs, their cost and the layout that they lead to, worked out from shapes alone."""
+"""Exact repairs and their cost, worked out from shapes alone."""
 
-import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
 
-from quantship.checkpoint.description import ModelInfo, as_dense, with_method, without_quantization
-from quantship.checkpoint.formats import OUTPUT_FORMATS, WRITABLE
-from quantship.checkpoint.headers import DTYPES, FLOATS
+from quantship.checkpoint.formats import OUTPUT_FORMATS, WRITABLE, holds, storage
+from quantship.checkpoint.headers import DTYPES
 from quantship.checkpoint.packed import Packing
 from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.model.kinds import REWRITABLE
-from quantship.model.layout import is_thin, packed_layout
-from quantship.model.structure import Structure
-from quantship.serving.config_rules import reorders_columns, unsupported_reason
-from quantship.serving.layers import OUTPUTS, Layer, every_layer, expert_layers
+from quantship.model.layout import is_thin
+from quantship.serving.config_rules import reorders_columns, unsupported_reason, weights_of
+from quantship.serving.kernels import kernels_for
+from quantship.serving.layers import Layer
+from quantship.serving.parts import WITHOUT_WORDS
+from quantship.serving.repaired import PADDED, Repair, common_scheme, padded
 from quantship.serving.rules import ShardChecker, repacked
 from quantship.serving.versions import GROUP_SIZES
 
 Strategy = Literal["auto", "pad", "split"]
 _BEYOND_REPAIR = {
     *("heads", "kv-heads", "experts", "vocabulary", "vision", "projector", "head", "mamba"),
-    *("too-new", "fused", "tensors", "packed-experts", "stacks"),
+    *("too-new", "fused", "tensors", "packed-experts", "stacks", "kv-cache"),
 }
-_PADDED = {"mlp": "the MLP", "experts": "the experts", "shared expert": "the shared expert"}
+_PADDING_REPAIRS = {"width", "group"}
 _STRICTEST = "compressed-tensors"  # whose groups, if they serve, serve in any format
-
-
-@dataclass(frozen=True)
-class Repair:
-    """A change of layout that leaves what the model computes as it is."""
-
-    changes: tuple[str, ...] = ()
-    added_bytes: int = 0
-    widths: Mapping[str, int] = field(default_factory=dict)  # by the config's setting
-    format: str | None = None  # with the scheme: how to pack it again, if at all
-    scheme: Scheme | None = None
-    group_size: int = PER_CHANNEL
-
-    def __str__(self) -> str:
-        return ", ".join(self.changes) or "nothing to repair"
-
-
-@dataclass(frozen=True)
-class Growth:
-    """Where a tensor takes its padding: along an axis, at the end of each of so many equal runs."""
-
-    layer: Layer
-    axis: int
-    runs: int
 
 
 def repairs(
@@ -58,12 +34,14 @@ def repairs(
     strategy: Strategy = "auto",
     group_size: int | None = None,
     rewriting: tuple[str, ...] = (),
+    schemes: Collection[Scheme] = (),
 ) -> list[Repair]:
     """List every repair that makes the model serve at all the sizes, cheapest first.
 
     For a dense model with a `group_size`, it must serve once it is quantized with that size. A
-    `group_size` of 0 stands for whichever size costs least. `rewriting` names the changes that
-    led to the checker's model.
+    `group_size` of 0 stands for whichever size costs least. Its MLPs and experts are also padded
+    for each of `schemes` that padding can make them hold. `rewriting` names the changes that led
+    to the checker's model.
     """
     model = checker.model
     codes = {problem.code for ranks in sizes for problem in checker.problems(ranks)}
@@ -71,117 +49,94 @@ def repairs(
         return []
     if checker.model_type in REWRITABLE:
         rewriting = (f"rewrite {checker.model_type} as {model.config['model_type']}",)
+    is_parted = any(checker.parts_experts(checker.layers, ranks) for ranks in sizes)
     if not model.packed:
-        found = _for_dense(checker, sizes, strategy, group_size)
-        if checker.given.declared:
+        if model.kv_cache and codes - _PADDING_REPAIRS:
+            return []
+        later = list(_later_layers(checker, sizes, schemes))
+        found = _for_dense(checker, later, sizes, strategy, group_size)
+        if checker.given.declared and not model.kv_cache:
             rewriting = (*rewriting, "remove the stale quantization config")
     elif _can_repack(checker):
-        must_act = bool(codes or rewriting) or any(
-            checker.parts_experts(checker.layers, ranks) for ranks in sizes
-        )
+        must_act = bool(codes or rewriting) or is_parted
         found = _for_packed(checker, sizes, strategy, group_size, must_act)
     else:
+        can_pad = not rewriting and codes <= _PADDING_REPAIRS and _can_pad_as_stored(checker)
+        if can_pad and (widths := _widths(checker, list(checker.layers), sizes, strategy)):
+            return [_repair(checker, widths, _finest_group(checker))]
         return [] if codes or rewriting else [Repair()]
     return [_with_every_change(repair, rewriting) for repair in found]
 
 
 def _with_every_change(repair: Repair, rewriting: tuple[str, ...]) -> Repair:
     changes = (*rewriting, *repair.changes)
-    if repair.scheme and not changes:  # it is packed again, and only the config comes out different
+    if repair.format and not changes:  # it is packed again, and only the config comes out different
         changes = ("correct the quantization config",)
     return replace(repair, changes=changes)
 
 
-def paddable(model: ModelInfo, structure: Structure) -> dict[str, Growth]:
-    """The dense tensors that grow with an MLP's or an expert's width, by name."""
-    found = {}
-    for layer in (layer for layer in every_layer(model, structure) if layer.kind in _PADDED):
-        found[f"{layer.module}.weight"] = growth = Growth(layer, layer.axis, len(layer.shares))
-        found |= {f"{layer.module}.bias": growth} if layer.axis == OUTPUTS else {}
-    for mixture in structure.mixtures:
-        by_role = {layer.role: layer for layer in expert_layers(model, mixture)}
-        for stack in mixture.stacks:
-            layer = by_role[stack.linears[0]]
-            if stack.part == "weight" or layer.axis == OUTPUTS:
-                axis = 1 + (layer.axis ^ (stack.transposed and stack.part == "weight"))
-                runs = 1 if stack.interleaved else len(stack.linears)
-                found[stack.tensor] = Growth(layer, axis, runs)
-    return found
-
-
-def aligned_layout(checker: ShardChecker, repair: Repair) -> ModelInfo:
-    """Describe the checkpoint that a repair will write."""
-    model = checker.model
-    if not repair.changes:
-        declared = {"quantization_config": model.declared} if model.packed else {}
-        return replace(model, config={**declared, **model.config})
-    dense = as_dense(model, model.dtype)
-    config, tensors = copy.deepcopy(without_quantization(model.config)), dict(dense.tensors)
-    for name, growth in paddable(model, checker.structure).items():
-        if name in tensors and checker.architecture.widths.get(growth.layer.kind) in repair.widths:
-            shape, added = list(tensors[name].shape), _padded(checker, growth.layer, repair.widths)
-            shape[growth.axis] = shape[growth.axis] * added.width // growth.layer.width
-            tensors[name] = replace(tensors[name], shape=tuple(shape))
-    for key, width in repair.widths.items():
-        _set_width(config, key, width)
-    # Unlike `dequantize`, this leaves every type as it is.
-    for name in tensors.keys() & model.tensors.keys():
-        tensors[name] = replace(tensors[name], dtype=model.tensors[name].dtype)
-    padded = replace(dense, config=config, tensors=tensors)
-    if not (repair.format and repair.scheme):
-        return padded
-    packed = packed_layout(padded, repair.format, dict.fromkeys(model.packed, repair.scheme))
-    # float16 cannot hold every bfloat16 scale.
-    module, packing = next(iter(model.packed.items()))
-    stored = (model.tensors[f"{module}.{part}"].dtype for part in packing.parts)
-    dtype = next(dtype for dtype in stored if dtype in FLOATS)
-    scales = {
-        name: replace(tensor, dtype=dtype)
-        for name, tensor in packed.tensors.items()
-        if tensor.dtype in FLOATS and name not in tensors
-    }
-    # A new format and declaration would lose, or misstate, the evidence of the method.
-    return with_method(replace(packed, tensors={**packed.tensors, **scales}), str(model.method))
-
-
-def _set_width(config: dict[str, Any], key: str, width: int) -> None:
-    nested = config.get("text_config")
-    for settings in ([nested] if nested else []) + (
-        [config] if key in config or not nested else []
-    ):
-        settings[key] = width
-    if config["model_type"] == "lfm2":  # which has an older name for it, and would round it
-        config |= {"block_ff_dim": width} if "block_ff_dim" in config else {}
-        config["block_auto_adjust_ff_dim"] = False
-
-
 def _can_repack(checker: ShardChecker) -> bool:
+    """Whether we can declare the model afresh, with every scale that it has."""
+
+    def is_ours(packing: Packing) -> bool:
+        if packing.format not in WRITABLE or not kernels_for(packing.scheme):
+            return False
+        if packing.format not in WITHOUT_WORDS:
+            return True
+        parts = WRITABLE[packing.format].layout(*packing.shape, packing.scheme)
+        return not packing.variant and set(packing.parts) == parts.keys()
+
     model = checker.model
     in_layers = sum(count for layer, count in checker.layers.items() if layer.packing)
-    formats = {packing.format for packing in model.packings}
     return (
         in_layers == len(model.packed)
-        and formats <= WRITABLE.keys()
+        and all(map(is_ours, model.packings))
         and not reorders_columns(model)
     )
 
 
+def _can_pad_as_stored(checker: ShardChecker) -> bool:
+    return all(packing.format in WITHOUT_WORDS for packing in checker.model.packings)
+
+
+def _finest_group(checker: ShardChecker) -> int:
+    groups = {packing.scheme.group_size for packing in checker.model.packings}
+    return min(groups - {PER_CHANNEL}, default=PER_CHANNEL)
+
+
+def _later_layers(
+    checker: ShardChecker, sizes: Sequence[int], schemes: Collection[Scheme]
+) -> Iterator[Layer]:
+    """Yield a dense model's MLPs and experts in each scheme that some width lets them hold."""
+    settings = checker.architecture.widths
+    for scheme in schemes:
+        for key in dict.fromkeys(settings.values()):
+            own = (layer for layer in checker.layers if settings.get(layer.kind) == key)
+            layers = [_as_quantized(checker, layer, scheme) for layer in own]
+            if _widths(checker, layers, sizes, "pad") is not None:
+                yield from layers
+
+
 def _for_dense(
-    checker: ShardChecker, sizes: Sequence[int], strategy: Strategy, group_size: int | None
+    checker: ShardChecker,
+    later: Sequence[Layer],
+    sizes: Sequence[int],
+    strategy: Strategy,
+    group_size: int | None,
 ) -> list[Repair]:
     groups = (group_size,) if group_size else GROUP_SIZES if group_size == 0 else ()
     ranked = []
     for group in (group for group in groups if group != PER_CHANNEL):
         scheme = Scheme(4, group, symmetric=True)
         packed = {_as_quantized(checker, layer, scheme): n for layer, n in checker.layers.items()}
-        if (widths := _widths(checker, list(packed), sizes, strategy)) is not None:
-            cost = sum(n * _bytes(_padded(checker, x, widths), 2) for x, n in packed.items())
-            ranked.append((cost, _repair(checker, widths, None, None, group)))
+        if (widths := _widths(checker, [*packed, *later], sizes, strategy)) is not None:
+            cost = sum(n * _bytes(padded(checker, x, widths), 2) for x, n in packed.items())
+            ranked.append((cost, _repair(checker, widths, group)))
     if ranked or (group_size and group_size != PER_CHANNEL):
         ranked = ranked if strategy == "pad" else sorted(ranked, key=lambda entry: entry[0])
         return [repair for _, repair in ranked]
-    widths = _widths(checker, list(checker.layers), sizes, strategy)
-    return [] if widths is None else [_repair(checker, widths, None, None, PER_CHANNEL)]
+    widths = _widths(checker, [*checker.layers, *later], sizes, strategy)
+    return [] if widths is None else [_repair(checker, widths, PER_CHANNEL)]
 
 
 def _as_quantized(checker: ShardChecker, layer: Layer, scheme: Scheme) -> Layer:
@@ -189,7 +144,8 @@ def _as_quantized(checker: ShardChecker, layer: Layer, scheme: Scheme) -> Layer:
     is_unloadable = layer.kind == "experts" and checker.architecture.packed_experts == "none"
     if is_unloadable or (layer.kind != "experts" and is_thin(layer.module, *layer.shape)):
         return layer
-    return replace(layer, packing=Packing(_STRICTEST, layer.shape, scheme, ()))
+    format = storage(_STRICTEST, scheme).name
+    return replace(layer, packing=Packing(format, layer.shape, scheme, ()))
 
 
 def _for_packed(
@@ -199,41 +155,92 @@ def _for_packed(
     group_size: int | None,
     must_act: bool,
 ) -> list[Repair]:
-    packings = checker.model.packings
-    own = {packing.scheme.group_size for packing in packings}
+    packings, by_scheme = checker.model.packings, dict[Scheme, list[Layer]]()
+    for layer in (layer for layer in checker.layers if layer.packing):
+        if not (common := common_scheme(layer)):
+            return []
+        by_scheme.setdefault(common, []).append(layer)
+    own = {scheme.group_size for scheme in by_scheme if kernels_for(scheme) == "WNA16"}
     is_version_2 = any(packing.variant == "gptq_v2" for packing in packings)
     if not must_act and not is_version_2 and (not group_size or own == {group_size}):
-        return [Repair(group_size=packings[0].scheme.group_size)]
-    bits = max(4, *(packing.scheme.bits for packing in packings))
-    symmetric = all(packing.scheme.symmetric for packing in packings)
-    kept = tuple(own) if len(own) == 1 else ()
-    groups = (group_size,) if group_size else kept if strategy == "pad" else (*kept, *GROUP_SIZES)
-    # A group can be split by repeating its scale, and never joined to another.
-    groups = tuple(g for g in groups if all(o in (g, PER_CHANNEL) or o % g == 0 < g for o in own))
-    for format in dict.fromkeys((packings[0].format, *OUTPUT_FORMATS)):
-        if format == "gptq" and not symmetric:
-            continue  # version 1 cannot hold a zero point of 0
-        schemes = (Scheme(bits, group, symmetric) for group in dict.fromkeys(groups))
-        if found := list(_packed_as(checker, sizes, strategy, format, schemes)):
+        return [Repair(group_size=_finest_group(checker))]
+    if group_size and not (own and all(_splits(size, group_size) for size in own)):
+        return []
+    stored = (packing.format for packing in packings)
+    first = next((format for format in stored if format in OUTPUT_FORMATS), _STRICTEST)
+    for format in dict.fromkeys((first, *OUTPUT_FORMATS)):
+        found = []
+        for schemes in _regroupings(checker, by_scheme, sizes, format, strategy, group_size):
+            layers = [_stored_as(x, format, schemes[s]) for s in by_scheme for x in by_scheme[s]]
+            layers += [layer for layer in checker.layers if not layer.packing]
+            if (widths := _widths(checker, layers, sizes, strategy)) is not None:
+                groups = {scheme.group_size for scheme in schemes.values()} - {PER_CHANNEL}
+                group = min(groups, default=PER_CHANNEL)
+                found.append(_repair(checker, widths, group, format, schemes))
+        if found:
             return sorted(found, key=lambda repair: repair.added_bytes)
     return []
 
 
-def _packed_as(
+def _stored_as(layer: Layer, format: str, scheme: Scheme) -> Layer:
+    """FP8, FP4 and int8 stay as they are stored."""
+    stays = layer.packing and layer.packing.format == storage(format, scheme).name in WITHOUT_WORDS
+    return layer if stays else repacked(layer, format, scheme)
+
+
+def _splits(size: int, into: int) -> bool:
+    """A group can be split by repeating its scale, and never joined to another."""
+    return size in (into, PER_CHANNEL) or size % into == 0 < into
+
+
+def _regroupings(
     checker: ShardChecker,
+    by_scheme: Mapping[Scheme, Sequence[Layer]],
     sizes: Sequence[int],
-    strategy: Strategy,
     format: str,
-    schemes: Iterator[Scheme],
-) -> Iterator[Repair]:
+    strategy: Strategy,
+    group_size: int | None,
+) -> Iterator[dict[Scheme, Scheme]]:
+    """Yield each way to store the schemes in a format. Only integers' groups can be split."""
+
+    def widened(scheme: Scheme) -> Scheme:
+        """Other formats' 2 and 3 bits become 4, which have the quickest kernels."""
+        stays = format == _STRICTEST == checker.model.packings[0].format
+        if stays and scheme.bits in checker.rules.formats[format].bits:
+            return scheme
+        return replace(scheme, bits=4 if scheme.bits <= 4 else 8)
+
+    def serves(scheme: Scheme) -> bool:
+        layers = [repacked(layer, format, kept[scheme]) for layer in by_scheme[scheme]]
+        is_split = not checker.layer_problems(layers, sizes, may_part_experts=False)
+        return is_split and _is_storable(checker, format, [kept[scheme]])
+
+    kept = {scheme: widened(scheme) for scheme in by_scheme}
+    integers = [scheme for scheme in kept if kernels_for(scheme) == "WNA16"]
+    loose = integers if group_size else [scheme for scheme in integers if not serves(scheme)]
+    ways = [] if group_size else [kept]
+    for group in (group_size,) if group_size else () if strategy == "pad" else GROUP_SIZES:
+        split = (scheme for scheme in loose if _splits(scheme.group_size, group))
+        way = kept | {scheme: replace(kept[scheme], group_size=group) for scheme in split}
+        ways += [] if way in ways else [way]
+    yield from (way for way in ways if _is_storable(checker, format, way.values()))
+
+
+def _is_storable(checker: ShardChecker, format: str, schemes: Collection[Scheme]) -> bool:
+    """Whether a format holds these schemes and the rest of the model, in a way that vLLM reads."""
     skips = any(not layer.packing for layer in checker.layers) or checker.structure.towers
     if skips and not checker.rules.formats[format].can_skip:
-        return
-    for scheme in schemes:
-        if not unsupported_reason(Packing(format, (), scheme, ()), checker.rules):
-            layers = [repacked(layer, format, scheme) for layer in checker.layers]
-            if (widths := _widths(checker, layers, sizes, strategy)) is not None:
-                yield _repair(checker, widths, format, scheme, scheme.group_size)
+        return False
+    if format != _STRICTEST and (checker.model.kv_cache or len(set(schemes)) > 1):
+        return False
+    return all(
+        holds(format, scheme)
+        and (scheme.symmetric or format != "gptq")  # version 1 cannot hold a zero point of 0
+        and not unsupported_reason(
+            Packing(storage(format, scheme).name, (), scheme, ()), checker.rules
+        )
+        for scheme in schemes
+    )
 
 
 def _widths(
@@ -248,12 +255,12 @@ def _widths(
         own = [layer for layer in every if settings.get(layer.kind) == key]
         if not checker.layer_problems(own, sizes, may_part_experts=False):
             continue
-        if not key or strategy == "split":
+        if not key or strategy == "split" or any(map(_shares_a_block, own)):
             return None
         steps = [math.lcm(*sizes) * multiple for multiple in (1, 8, 32, 64, 128, 256)]
         for width in (-(-checker.base_width(key) // step) * step for step in steps):
-            padded = [_padded(checker, layer, {key: width}) for layer in own]
-            if not checker.layer_problems(padded, sizes, may_part_experts=False):
+            wider = [padded(checker, layer, {key: width}) for layer in own]
+            if not checker.layer_problems(wider, sizes, may_part_experts=False):
                 widths[key] = width
                 break
         else:
@@ -261,12 +268,19 @@ def _widths(
     return widths
 
 
+def _shares_a_block(layer: Layer) -> bool:
+    """Whether stored gate and up rows lie in one block, which padding between them would part."""
+    is_stored = bool(layer.packing and layer.packing.parts)
+    height = layer.packing.scheme.rows if layer.packing and is_stored else 1
+    return len(layer.shares) > 1 and layer.width % height > 0
+
+
 def _repair(
     checker: ShardChecker,
     widths: Mapping[str, int],
-    format: str | None,
-    scheme: Scheme | None,
     group: int,
+    format: str | None = None,
+    schemes: Mapping[Scheme, Scheme] | None = None,
 ) -> Repair:
     kinds = {layer.kind for layer in checker.layers}
     what = {
@@ -275,31 +289,31 @@ def _repair(
         if kind in kinds
     }
     changes = [
-        f"pad {_PADDED[what[key]]} from {checker.base_width(key)} to {width}"
+        f"pad {PADDED[what[key]]} from {checker.base_width(key)} to {width}"
         for key, width in widths.items()
     ]
-    if format and scheme:
-        packings = checker.model.packings
-        if others := {packing.scheme.group_size for packing in packings} - {group}:
-            changes.append(f"split groups of {max(others)} into {group}")
-        if any(
-            (p.format, p.scheme.bits) != (format, scheme.bits) or p.variant in ("gemv", "gptq_v2")
-            for p in packings
-        ):
-            changes.append(f"repack as {scheme.bits}-bit {format}")
-    value = DTYPES[checker.model.dtype][1]
-    added = 0
+    value, added, repacking = DTYPES[checker.model.dtype][1], 0, list[tuple[Packing, Packing]]()
     for layer, count in checker.layers.items():
-        new = repacked(layer, format, scheme) if format and scheme else layer
-        added += count * (_bytes(_padded(checker, new, widths), value) - _bytes(layer, value))
-    return Repair(tuple(changes), added, widths, format, scheme, group)
+        new = layer
+        if format and schemes and layer.packing and (common := common_scheme(layer)):
+            new = _stored_as(layer, format, schemes[common])
+            repacking += [(layer.packing, new.packing)] if new.packing else []
+        added += count * (_bytes(padded(checker, new, widths), value) - _bytes(layer, value))
+    changes += _repacking_changes(repacking)
+    return Repair(tuple(changes), added, widths, format, schemes or {}, group)
 
 
-def _padded(checker: ShardChecker, layer: Layer, widths: Mapping[str, int]) -> Layer:
-    """A shared expert, or a double MLP, stays the same multiple of its setting."""
-    if (key := checker.architecture.widths.get(layer.kind, "")) not in widths:
-        return layer
-    return layer.widened(widths[key] * layer.width // checker.base_width(key))
+def _repacking_changes(repacking: Sequence[tuple[Packing, Packing]]) -> list[str]:
+    """Word the differences between packings before and after."""
+    split, stored = dict[int, int](), dict[str, None]()
+    for old, new in repacking:
+        before, after = weights_of(old), weights_of(new)
+        if (size := before.group_size) != after.group_size:
+            split[after.group_size] = max(size, split.get(after.group_size, size))
+        is_same = old.format == new.format and old.variant not in ("gemv", "gptq_v2")
+        if not is_same or replace(before, group_size=after.group_size) != after:
+            stored[f"repack as {after.bits}-bit {new.format}"] = None
+    return [*(f"split groups of {size} into {into}" for into, size in split.items()), *stored]
 
 
 def _bytes(layer: Layer, per_dense_value: int) -> int:

@@ -60,7 +60,7 @@ def selection_problems(
 
     Without `has_headers`, as when it streams from a bucket, it cannot look at the tensors.
     """
-    if not model.packed:
+    if not model.packed and not model.kv_cache:
         return
     sees_tensors = has_headers and rules.skips_by_tensors
     method = method_of(model.declared)

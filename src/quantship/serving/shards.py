@@ -7,15 +7,18 @@ import torch
 
 from quantship.checkpoint.description import as_dense
 from quantship.checkpoint.formats import WRITABLE
-from quantship.checkpoint.packed import Packing, Parts
+from quantship.checkpoint.packed import Parts
 from quantship.checkpoint.reader import Checkpoint
 from quantship.checkpoint.writer import is_finite
 from quantship.errors import Problem
 from quantship.model.rewrites import Rewritten, rewrite
 from quantship.progress import Progress, tracked
 from quantship.serving.config_rules import reorders_columns
+from quantship.serving.kernels import SMALLEST_BLOCK, splits_blocks
 from quantship.serving.layers import INPUTS, OUTPUTS, Layer, every_layer
+from quantship.serving.parts import narrowed
 from quantship.serving.rules import ShardChecker
+from quantship.serving.scales import scale_problems
 
 PROBES = 4
 TOLERANCE = 1e-3  # of the output's norm; float32 summed in another order is 1,000 times closer
@@ -38,7 +41,7 @@ def can_shard(layer: Layer, checker: ShardChecker) -> bool:
 def sharding_problems(
     checkpoint: Checkpoint, checker: ShardChecker, sizes: Sequence[int], progress: Progress
 ) -> list[Problem]:
-    """Check that each matrix is finite, and that each packed layer equals the sum of its shards.
+    """Check the scales, that each matrix is finite, and that a layer is the sum of its shards.
 
     The checkpoint's shapes must already have passed the rules, where they cover it.
     """
@@ -51,7 +54,7 @@ def sharding_problems(
     # Old attention masks are saved as a `bias`, and may hold infinity.
     matrices = [n for n, t in dense.items() if len(t.shape) > 1 and not n.endswith(".bias")]
     parted = [ranks for ranks in sizes if checker.parts_experts(checker.layers, ranks)]
-    generator, problems = torch.Generator().manual_seed(0), []
+    generator, problems = torch.Generator().manual_seed(0), list(scale_problems(checkpoint))
     for name in tracked(matrices, "cutting layers", progress):
         weight, rows = load(name), rewritten.source(name.removesuffix(".weight"))
         if weight.is_floating_point() and not is_finite(weight):
@@ -63,7 +66,9 @@ def sharding_problems(
             stored, parts = checkpoint.info.packed[rows.module], checkpoint.parts(rows.module)
             start, stop = rows.span(stored.shape[0])
             if rows.shares > 1:
-                parts = _narrowed(parts, stored, OUTPUTS, start, stop - start)
+                parts = narrowed(parts, stored, OUTPUTS, start, stop - start)
+            if splits_blocks(layer, checker.rules):
+                layer, parts = _in_small_blocks(layer, parts)
             reads_zeros = bool(checker.rules.formats[stored.format].asymmetric)
             for ranks in sizes:
                 pieces = 1 if layer.kind == "experts" and ranks in parted else ranks
@@ -84,25 +89,22 @@ def _combined(
         size = segment.size // segment.pieces
         for start in range(segment.start, segment.start + segment.size, size):
             shape = (layer.shape[0], size) if layer.axis == INPUTS else (size, layer.shape[1])
-            own = _narrowed(parts, layer.packing, layer.axis, start, size)
+            own = narrowed(parts, layer.packing, layer.axis, start, size)
             packing = replace(layer.packing, shape=shape)
             shard = WRITABLE[packing.format].unpack(own, packing, lambda _: None)
-            if not reads_zeros:
+            if not reads_zeros and packing.scheme.type == "int":
                 shard.zeros.fill_(1 << (packing.scheme.bits - 1))
             inputs = probe.narrow(0, start, size) if layer.axis == INPUTS else probe
             results.append(shard.dequantize() @ inputs)
     return torch.stack(results).sum(0) if layer.axis == INPUTS else torch.cat(results)
 
 
-def _narrowed(parts: Parts, packing: Packing, axis: int, start: int, size: int) -> Parts:
-    """Return what one rank loads: a slice of each matrix, and so no g_idx."""
-    output_axis, whole = WRITABLE[packing.format].output_axis, packing.shape[axis]
-    along = 1 - output_axis if axis == INPUTS else output_axis
-
-    def cut(tensor: torch.Tensor) -> torch.Tensor:
-        length = tensor.shape[along]
-        if length == 1:  # with one group per row, every rank gets the same scales
-            return tensor
-        return tensor.narrow(along, start * length // whole, size * length // whole)
-
-    return {name: cut(tensor) for name, tensor in parts.items() if tensor.ndim == 2}
+def _in_small_blocks(layer: Layer, parts: Parts) -> tuple[Layer, Parts]:
+    assert layer.packing
+    scheme, scales = layer.packing.scheme, parts["weight_scale_inv"]
+    for axis, size in enumerate(layer.shape):
+        each = torch.arange(0, size, SMALLEST_BLOCK) // scheme.rows
+        scales = scales.index_select(axis, each)
+    small = replace(scheme, rows=SMALLEST_BLOCK, group_size=SMALLEST_BLOCK)
+    packing = replace(layer.packing, scheme=small)
+    return replace(layer, packing=packing), {**parts, "weight_scale_inv": scales}

@@ -15,7 +15,7 @@ from quantship.model.catalog import structure_of
 from quantship.model.rewrites import rewrite, rewritten_weights
 from quantship.model.stacks import restacked_weights, unstacked_weights
 from quantship.serving.align import grown
-from quantship.serving.repairs import paddable
+from quantship.serving.repaired import paddable
 
 ROUNDS_OF_FITTING = 8
 

@@ -112,8 +112,12 @@ def run_step(uses, model, work, target=None, journal=None, compared=None, **opti
 
 def _assert_as_promised(output, planned, outcome):
     written, files = describe(local_folder(output)), Digests(None).listing(output)
+    hashed = {name: files[name]["sha256"] for name in outcome.digests}
+    assert outcome.digests == hashed, "the store trusts the digests that a step reports"
+    if "cost" in outcome.metrics.get("mix", ()):  # the plan's mix only stands in for this one
+        assert written.packed.keys() == planned.packed.keys(), "the plan must know what is packed"
+        assert written.size == outcome.metrics["bytes"]
+        return
     assert written.tensors == planned.tensors, "the plan must foresee every tensor"
     schemes = [{m: (p.format, p.scheme) for m, p in i.packed.items()} for i in (written, planned)]
     assert schemes[0] == schemes[1], "the plan must foresee how each layer is packed"
-    hashed = {name: files[name]["sha256"] for name in outcome.digests}
-    assert outcome.digests == hashed, "the store trusts the digests that a step reports"

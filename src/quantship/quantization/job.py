@@ -21,6 +21,7 @@ from quantship.errors import is_out_of_memory
 from quantship.model.batches import TokenRow
 from quantship.model.device import choose_device
 from quantship.progress import Progress
+from quantship.quantization.budget import Budget
 from quantship.quantization.engines import Engine
 from quantship.quantization.engines.bridge import run_engine
 from quantship.quantization.export import Exported, export
@@ -52,6 +53,7 @@ class Request:
     journal: Path
     started: float  # seconds since the epoch
     read: Mapping[Path, object] = field(default_factory=dict)  # the stamps of its input files
+    budget: Budget | None = None  # with one, `planned` only stands in for the mix to be chosen
 
 
 @dataclass(frozen=True)
@@ -121,11 +123,19 @@ def _attempt(
 ) -> Exported:
     """One worker's part. Only the leader writes, and only its result counts."""
     reuse_freed_memory()
-    checkpoint, planned = Checkpoint(request.source), request.planned
-    if dtype != planned.dtype:  # loaders cast to the config's type, so the tensors can stay
-        planned = replace(planned, config=with_dtype(planned.config, dtype))
+    checkpoint, planned, chosen = Checkpoint(request.source), request.planned, Exported()
     progress("tokenizing")
     source, rows = checkpoint.dense(), request.rows(checkpoint) if request.rows else []
+    digest = _input_digest(request, planned, rows)
+    journals = Journals(request.journal, digest, dtype, team, request.started, request.read)
+    if request.budget:
+        from quantship.quantization.mixing import choose_mix
+
+        workplace = (journals, device, request.scratch, halvings, progress)
+        planned, chosen = choose_mix(request.budget, source, rows, str(request.method), *workplace)
+        journals = replace(journals, input=_input_digest(request, planned, rows))
+    if dtype != planned.dtype:  # loaders cast to the config's type, so the tensors can stay
+        planned = replace(planned, config=with_dtype(planned.config, dtype))
     grid = Grid(next(iter(planned.packed.values())).scheme, getattr(torch, dtype))
     output, scratch = request.output, request.scratch
     if isinstance(method := request.method, Engine):
@@ -139,11 +149,7 @@ def _attempt(
         from quantship.quantization.guidance import quantize_with_guidance
 
         planned = with_method_recorded(planned, method)
-        digest, solver = (
-            _input_digest(request, planned, rows),
-            Solver(method, request.effort, grid, team=team),
-        )
-        journals = Journals(request.journal, digest, dtype, team, request.started, request.read)
+        solver = Solver(method, request.effort, grid, team=team)
         calibrator = Calibrator.on(device, source, planned, solver, journals, scratch, halvings)
         calibrator = calibrator.proved(rows, progress)
         if request.effort == "max" and method != "rtn":
@@ -151,8 +157,8 @@ def _attempt(
         else:
             done = calibrator.quantize(rows, output, progress)
     counts = {f"calibration_{name}": count for name, count in token_counts(rows).items()}
-    notes = [*checkpoint.notes, *calibration_notes(rows), *done.notes]
-    return replace(done, metrics=counts | done.metrics, notes=notes)
+    notes = [*checkpoint.notes, *calibration_notes(rows), *chosen.notes, *done.notes]
+    return replace(done, metrics=counts | chosen.metrics | done.metrics, notes=notes)
 
 
 def _has_static_scales(planned: ModelInfo) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from quantship.checkpoint.folder import REPORT
 from quantship.errors import redact
 from quantship.steps.common.gates import Gate, measured_gates
-from quantship.steps.common.report import plot
+from quantship.steps.common.report import mix, plot
 from quantship.system.text import duration_text, printable, size_text, value_text
 
 if TYPE_CHECKING:
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 __all__ = ["REPORT", "environment", "is_table", "published_report", "rendered"]
 
-_TABLES = ("replies", "worst_rows", "graded_rows", "layer_errors", "intervals", "tensor_parallel")
+_ROWS = ("replies", "worst_rows", "graded_rows")
+_TABLES = (*_ROWS, "layer_errors", "intervals", "tensor_parallel", "mix")
 
 
 def published_report(manifest: Mapping[str, Any]) -> str:
@@ -32,7 +33,7 @@ def environment(*folders: Path) -> "Environment":
     loader = jinja2.FileSystemLoader([Path(__file__).parent, *folders])
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     pages.filters |= {"duration": duration_text, "size": size_text, "value": value_text}
-    pages.globals |= {"gates_of": _gates, "is_table": is_table}
+    pages.globals |= {"gates_of": _gates, "is_table": is_table, "mix_map": mix.mix_map}
     pages.globals |= {"error_plot": plot.error_plot, "plot_width": plot.WIDTH}
     return pages
 

@@ -1,7 +1,7 @@
 """A size budget, and the schemes among which each unit may choose. It needs only shapes."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, cached_property
@@ -83,13 +83,22 @@ class Budget:
 
     @cached_property
     def stand_in(self) -> ModelInfo:
-        """For planning, before anything is measured: the most even mix that spends the budget."""
+        """For planning, before anything is measured: an even mix that spends the budget.
+
+        Some unit has each kind of scheme that could be chosen, since later steps' checks and keys
+        depend on which kinds there are.
+        """
         mix = [unit.candidates[0] for unit in self.units]
-        spare = self.room - sum(candidate.size for candidate in mix)
-        steps = [(n, each) for n, unit in enumerate(self.units) for each in unit.candidates[1:]]
-        for number, larger in sorted(steps, key=lambda step: self.units[step[0]].bits(step[1])):
-            if (added := larger.size - mix[number].size) <= spare:
-                mix[number], spare = larger, spare - added
+        spare, shown = self.room - sum(each.size for each in mix), dict[object, int]()
+        steps = [(n, each) for n, unit in enumerate(self.units) for each in unit.candidates]
+        for number, each in sorted(steps, key=lambda step: step[1].size - mix[step[0]].size):
+            is_new = _kind(each) not in shown and number not in shown.values()
+            if is_new and (added := each.size - mix[number].size) <= spare:
+                mix[number], spare, shown[_kind(each)] = each, spare - added, number
+        for number, each in sorted(steps, key=lambda step: self.units[step[0]].bits(step[1])):
+            may_change = number not in shown.values() or shown.get(_kind(each)) == number
+            if may_change and 0 < (added := each.size - mix[number].size) <= spare:
+                mix[number], spare = each, spare - added
         return self.layout(mix)
 
     def kept_bytes(self, tokens: int, itemsize: int) -> int:
@@ -97,6 +106,11 @@ class Budget:
         structure = structure_of(self.dense)
         width = table_shape(self.dense, structure)[1] * itemsize
         return measured_tokens(tokens) * (len(structure.blocks) + 2) * width
+
+
+def _kind(candidate: Candidate) -> object:
+    scheme = candidate.scheme
+    return scheme if scheme.inputs or scheme.type == "float" else scheme.type
 
 
 def measured_tokens(tokens: int) -> int:
@@ -121,7 +135,7 @@ def stored_size(shape: tuple[int, ...], scheme: Scheme) -> int:
 
 
 def mix_metrics(planned: ModelInfo, dense: ModelInfo | None = None) -> dict[str, Any]:
-    """Each unit's scheme and size, if they differ. `dense` is what was quantized, if they do not."""
+    """Each unit's scheme and size, if they differ or if `dense`, the source, is given."""
     if not dense and len({packing.scheme for packing in planned.packings}) < 2:
         return {}
     units, total = {}, 0

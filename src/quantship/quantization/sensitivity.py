@@ -109,7 +109,7 @@ class _Probe:
         members: torch.Tensor,
         at_inputs: Callable[[], torch.Tensor],
     ) -> None:
-        """Take a batch's tokens, with the gradient at their outputs and the member that each met."""
+        """Take a batch's tokens, the gradient at their outputs, and the member that each met."""
         if not self.gradients:
             self._draw_rows(gradient, members)
         own = gradient[:, self._rows].where(members[:, None] == self._members, 0)

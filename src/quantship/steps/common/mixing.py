@@ -69,7 +69,7 @@ def plan_budget(
 def _family(
     name: str | None, dtype: str, target: Target, group_size: int | None, symmetric: bool | None
 ) -> list[Scheme]:
-    """The named scheme and those of another width that go with it, or else all for weights alone."""
+    """The named scheme with those of another width that suit it, or else weight-only ones."""
 
     def integers(widths: Collection[int]) -> list[Scheme]:
         sizes = (*GROUP_SIZES, PER_CHANNEL) if group_size is None else (group_size,)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["REPORT", "environment", "is_table", "published_report", "rendered"]
 
 _ROWS = ("replies", "worst_rows", "graded_rows")
-_TABLES = (*_ROWS, "layer_errors", "intervals", "tensor_parallel", "mix")
+_TABLES = (*_ROWS, "layer_errors", "intervals", "tensor_parallel", "mix", "gpu")
 
 
 def published_report(manifest: Mapping[str, Any]) -> str:

@@ -7,7 +7,8 @@ from quantship.errors import FailedError, RefusedError
 from quantship.model.hardware import Cpu
 
 from support import models
-from support.steps import run_step
+from support.schemes import write_quantized
+from support.steps import check_step, run_step
 
 
 @pytest.fixture
@@ -106,3 +107,25 @@ def test_models_too_close_for_16_bits_are_compared_in_float32(inputs, tmp_path, 
     exact = run_step("evaluate", rounded, tmp_path, data=inputs / "heldout.jsonl").metrics
     as_on_a_gpu()
     assert run_step("evaluate", rounded, tmp_path, data=inputs / "heldout.jsonl").metrics == exact
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rounds_on", "not_on"), [("NVFP4", "b200", "h100"), ("MXFP4A16", "b200", None)]
+)
+def test_activations_are_rounded_only_where_the_gpu_rounds_them(
+    inputs, tmp_path, scheme, rounds_on, not_on
+):
+    folder = write_quantized(inputs / "base", tmp_path / "out", scheme)
+    options = {"data": inputs / "heldout.jsonl", "samples": 4}
+    rounded, plain = (
+        run_step("evaluate", folder, tmp_path, {"gpu": gpu}, **options)
+        for gpu in (rounds_on, not_on)
+    )
+    assert plain.metrics["kl"] == pytest.approx(0, abs=1e-6)
+    assert "inputs_rounded" not in plain.metrics
+    assert rounded.metrics["kl"] > 1e-4
+    assert rounded.metrics["inputs_rounded"] == 14
+    facts = [
+        check_step("evaluate", folder, {"gpu": g}, **options).facts for g in (rounds_on, not_on)
+    ]
+    assert facts[0] != facts[1]

@@ -23,6 +23,7 @@ class Rounding:
 
     inputs: Mapping[str, tuple[Scheme, torch.Tensor | None]]
     cache: Mapping[str, tuple[torch.Tensor, torch.Tensor]]  # of the keys and of the values
+    queries: bool = False  # whether attention rounds them too, where it has an FP8 cache
 
 
 @dataclass(frozen=True)

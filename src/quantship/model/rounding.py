@@ -1,5 +1,7 @@
 """Rounding a running model's activations and KV cache, as a server does."""
 
+import copy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,20 +12,23 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.numbers import FP8, MINIFLOATS, power_of_two_below
+from quantship.checkpoint.packed import Packing
 from quantship.checkpoint.reader import Checkpoint, DenseModel, Rounding
-from quantship.checkpoint.schemes import E4M3, E8M0, EVERY_ROW, FP8_TENSOR, PER_CHANNEL, Scheme
+from quantship.checkpoint.schemes import E4M3, E8M0, FP8_TENSOR, PER_CHANNEL, Scheme
 from quantship.errors import refusal
-from quantship.model import layout
 from quantship.model.catalog import structure_of
 from quantship.model.experts import Experts, Round, as_result, unrounded
 from quantship.model.fusion import fused
+from quantship.model.layout import attention_modules
 from quantship.model.rewrites import rewrite, rewritten_weights
 from quantship.model.structure import Mixture
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 SMALLEST_SCALE = 2.0**-126  # float32's smallest normal number, so that zeros divide safely
-_CACHE_ARGUMENTS = ("past_key_values", "past_key_value", "layer_past", "cache_params")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
+_ROUNDED_QUERIES = "quantship_rounded_queries"  # our entry among transformers' attention functions
 
 
 def round_inputs(
@@ -60,13 +65,10 @@ def _dynamic_scales(
     groups: torch.Tensor, scheme: Scheme, global_scale: torch.Tensor | None
 ) -> torch.Tensor:
     peaks = groups.abs().amax(-1, keepdim=True)
-    if scheme.rows == EVERY_ROW:
-        peaks = peaks.amax()
-    if scheme.scale_dtype == E8M0:
-        # A peak that would round up to the next power of two takes the next scale.
-        bumped = (peaks.view(torch.int32) + (1 << 21)).view(torch.float32)
-        return power_of_two_below(bumped).div_(4)
     scales = peaks.div_(_largest(scheme))
+    if scheme.scale_dtype == E8M0:  # the kernels round up, so that nothing is clipped
+        below = power_of_two_below(scales)
+        return below.where(below == scales, 2 * below)
     if scheme.scale_dtype == E4M3:
         assert global_scale is not None
         return FP8.round_(scales.mul_(global_scale)).div_(global_scale)
@@ -83,7 +85,9 @@ def _round_with_zero_points(groups: torch.Tensor, bits: int) -> torch.Tensor:
 
 def round_cache(keys: torch.Tensor, values: torch.Tensor, scales: Pair) -> Pair:
     """Keys and values as an FP8 cache gives them back."""
-    return round_inputs(keys, FP8_TENSOR, scales[0]), round_inputs(values, FP8_TENSOR, scales[1])
+    # Both are rows x heads x positions x features, and a scale is for all heads or for each.
+    key_scale, value_scale = (s.to(keys.device, torch.float32).view(-1, 1, 1, 1) for s in scales)
+    return round_inputs(keys, FP8_TENSOR, key_scale), round_inputs(values, FP8_TENSOR, value_scale)
 
 
 def intercept_inputs(linear: nn.Module, change: Round) -> RemovableHandle:
@@ -115,57 +119,62 @@ def intercept_cache(
     return attention.register_forward_pre_hook(supply, with_kwargs=True)
 
 
-def as_served(
+def round_queries(attention: Any) -> None:
+    """Make attention round its queries to FP8 too, at a scale of 1."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_ROUNDED_QUERIES, _attend_with_rounded_queries)
+    own = attention.config._attn_implementation
+    eager = getattr(sys.modules[type(attention).__module__], "eager_attention_forward", None)
+    attention.attend = AttentionInterface().get_interface(own, eager)
+    attention.config = copy.copy(attention.config)  # the block's other modules share it
+    attention.config._attn_implementation_internal = _ROUNDED_QUERIES
+
+
+def _attend_with_rounded_queries(module: Any, queries: Any, *args: Any, **kwargs: Any) -> Any:
+    rounded = round_inputs(queries, FP8_TENSOR, queries.new_ones(()))
+    return module.attend(module, rounded, *args, **kwargs)
+
+
+def with_rounding(
     checkpoint: Checkpoint,
-    inputs_of: Callable[[Scheme], Scheme | None] = lambda scheme: scheme.inputs,
+    inputs_of: Callable[[str, Packing], Scheme | None] = lambda _, packing: packing.scheme.inputs,
+    queries: bool = False,
 ) -> DenseModel:
-    """A checkpoint's plain weights, with what its server rounds. `inputs_of` says, by scheme."""
-    info, weights = checkpoint.info, rewritten_weights(checkpoint.dense())
-    schemes = {packing.scheme: inputs_of(packing.scheme) for packing in info.packings}
-    if not any(schemes.values()) and not info.kv_cache:
+    """A checkpoint's plain weights, with what else it declares to be rounded.
+
+    Kernels may round other inputs than those, which `inputs_of` gives for a module, and attention
+    on an FP8 cache may round its `queries`.
+    """
+    info, dense = checkpoint.info, checkpoint.dense()
+    weights = rewritten_weights(dense)
+    schemes = {name: found for name, p in info.packed.items() if (found := inputs_of(name, p))}
+    if not schemes and not info.kv_cache:
         return weights
-
-    inputs: dict[str, tuple[Scheme, torch.Tensor | None]] = {}
-    rewritten = rewrite(checkpoint.dense().info)
-    for name in structure_of(weights.info).linears:
-        stored = rewritten.source(name).module
-        if (packing := info.packed.get(stored)) and (scheme := schemes[packing.scheme]):
-            inputs[name] = scheme, _input_scale(checkpoint, stored, scheme)
-    cache = {
-        name: (_cache_scale(checkpoint, name, "k"), _cache_scale(checkpoint, name, "v"))
-        for name in (layout.attention_modules(weights.info) if info.kv_cache else ())
+    source = rewrite(dense.info).source
+    stored = {name: source(name).module for name in structure_of(weights.info).linears}
+    inputs = {
+        name: (schemes[module], _input_scale(checkpoint, module))
+        for name, module in stored.items()
+        if module in schemes
     }
-    return replace(weights, rounding=Rounding(inputs, cache))
+    cached = attention_modules(weights.info) if info.kv_cache else ()
+    cache = {name: checkpoint.cache_scales(name) for name in cached}
+    return replace(weights, rounding=Rounding(inputs, cache, queries))
 
 
-def _input_scale(checkpoint: Checkpoint, module: str, scheme: Scheme) -> torch.Tensor | None:
-    if scheme.dynamic and not scheme.has_global_scale:
-        return None
-    stored = [name for name in checkpoint.info.packed[module].parts if "input_" in name]
-    if stored == ["input_scale"]:  # ModelOpt stores the inverse of NVFP4's global scale
-        scale = checkpoint.read(f"{module}.input_scale").float().amax()
-        return 1 / scale if scheme.has_global_scale else scale
-    if stored == ["input_global_scale"]:
-        return checkpoint.read(f"{module}.input_global_scale").float().amax()
-    cause = "its inputs are rounded with a zero point" if stored else "its inputs have no scale"
-    remedy = "Quantize the model again, from 16 bits or through `dequantize`."
-    raise refusal(f"{cause}, which quantship cannot reproduce", module, remedy)
+def _input_scale(checkpoint: Checkpoint, module: str) -> torch.Tensor | None:
+    packing = checkpoint.info.packed[module]
+    if (inputs := packing.scheme.inputs) and not (inputs.dynamic or inputs.symmetric):
+        cause = "its inputs are rounded with a fixed zero point, which quantship cannot reproduce"
+        raise refusal(cause, module, "Run `dequantize`, then `quantize`.")
+    scale = checkpoint.input_scale(module)
+    return None if scale is None else scale.float().amax()
 
 
-def _cache_scale(checkpoint: Checkpoint, attention: str, kind: str) -> torch.Tensor:
-    """The scale that vLLM takes, under any name that it reads, or else 1."""
-    names = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale", "kv_scale")
-    for name in (f"{attention}.{name}" for name in names):
-        if name in checkpoint.info.tensors:
-            scales = checkpoint.read(name).float()
-            return scales.amax() if scales.numel() == 1 else scales.view(-1, 1, 1, 1)  # by head
-    return torch.ones(())
-
-
-def round_in_block(block: nn.Module, index: int, weights: DenseModel) -> None:
-    """Make one of a model's blocks round what `weights.rounding` says."""
-    assert weights.rounding
-    structure, inputs = structure_of(weights.info), weights.rounding.inputs
+def round_in_block(block: nn.Module, index: int, model: ModelInfo, rounding: Rounding) -> None:
+    """Make one of a model's blocks round what its server would."""
+    structure, inputs = structure_of(model), rounding.inputs
 
     def rounder(linears: Sequence[str], shared: Callable[..., torch.Tensor] = torch.amax) -> Round:
         """vLLM rounds the inputs of all that it fuses once, with one of their scales."""
@@ -194,11 +203,12 @@ def round_in_block(block: nn.Module, index: int, weights: DenseModel) -> None:
             for linears in fused(stage.linears).values():
                 for name in linears:
                     intercept_inputs(block.get_submodule(paths[name]), rounder(linears))
-    if weights.rounding.cache:
-        for name, path in layout.attention_modules(weights.info).items():
-            if structure.block_of(name) == index:
-                change = partial(round_cache, scales=weights.rounding.cache[name])
-                intercept_cache(block.get_submodule(path), change)
+    for name, path in attention_modules(model).items() if rounding.cache else ():
+        if name in rounding.cache and structure.block_of(name) == index:
+            attention = block.get_submodule(path)
+            intercept_cache(attention, partial(round_cache, scales=rounding.cache[name]))
+            if rounding.queries:
+                round_queries(attention)
 
 
 def _run_experts(experts: Experts, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -75,14 +75,12 @@ class StreamedModel:
         tokens, is_causal = self.workspace.batch_tokens(size), self.structure.task == "generate"
         return make_batches(rows, self.workspace.device, tokens, padding=is_causal)
 
-    def block_weights(self, index: int) -> Weights:
-        """A block's weights on the device, in their own types. The next block is read meanwhile."""
+    def block_weights(self, index: int, step: int = 1) -> Weights:
+        """A block's weights on the device, in their own types. One `step` on is read meanwhile."""
         ahead = self._ahead.pop(index, None)
         staged = ahead.result() if ahead else self.loader.read(self._block_paths(index))
-        if index + 1 < self.depth:
-            self._ahead = {
-                index + 1: self._reader.submit(self.loader.read, self._block_paths(index + 1))
-            }
+        if 0 <= (later := index + step) < self.depth:
+            self._ahead = {later: self._reader.submit(self.loader.read, self._block_paths(later))}
         start = f"{self.structure.blocks[index].path}."
         return {path.removeprefix(start): t for path, t in self.loader.upload(staged).items()}
 
@@ -92,8 +90,8 @@ class StreamedModel:
         vars(block).pop("forward", None)  # the original may be stubbed just now
         for path, weight in (weights or self.block_weights(index)).items():
             assign(block, path, self.loader.cast(f"{start}.{path}", weight))
-        if self.weights.rounding:
-            round_in_block(block, index, self.weights)
+        if rounding := self.weights.rounding:
+            round_in_block(block, index, self.weights.info, rounding)
         return cast(nn.Module, block)
 
     def embed(self, batches: Sequence[Batch]) -> tuple[list[Replay], list[State]]:

@@ -17,7 +17,6 @@ from quantship.evaluation.comparison import Comparison, References
 from quantship.evaluation.kinds import IN_PROSE, METRICS, Output, output_of
 from quantship.evaluation.pooling import read_pooling
 from quantship.model.catalog import structure_of
-from quantship.model.rewrites import rewritten_weights
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import Location
@@ -34,6 +33,7 @@ from quantship.steps.merge import Merge, unrounded
 from quantship.steps.quantize import Quantize
 
 if TYPE_CHECKING:
+    from quantship.checkpoint.reader import DenseModel
     from quantship.data.tokens import Encoder
     from quantship.model.workspace import Workspace
 
@@ -122,6 +122,7 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
     # These two apply more strictly when written out, which the options' values do not show.
     asked = [name for name in _OF_ADAPTERS if options.require.is_asked_for(name)]
     facts = {"limits_written_out": asked, "previous": bool(options.previous)}
+    facts |= _rounding_facts(model, target)
     is_changed = model.is_merged or model.is_quantized_here
     return CheckResult(
         model,
@@ -134,6 +135,13 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
         disk=model.size if isinstance(options.previous, str) else 0,
         gpus=gpus_for(options.device),
     )
+
+
+def _rounding_facts(model: ModelInfo, target: Target) -> dict[str, Any]:
+    """What decides how activations are rounded, in this model or in the published version."""
+    is_rounded = model.kv_cache or any(packing.scheme.inputs for packing in model.packings)
+    facts = {"rounds_activations": is_rounded, "gpu": target.gpu}
+    return {name: fact for name, fact in facts.items() if fact}
 
 
 def _applied(require: Require, is_merged: bool) -> Require:
@@ -226,6 +234,7 @@ class _Measured:
 def _measure_tokens(
     options: Evaluate,
     rows: Sequence[ScoredRow],
+    candidate: DenseModel,
     references: References,
     encoder: Encoder,
     workspace: Workspace,
@@ -238,7 +247,7 @@ def _measure_tokens(
     from quantship.evaluation.figures import summarize
     from quantship.steps.common.regression import previous_notes, previous_sums
 
-    candidate, tokens = rewritten_weights(encoder.checkpoint.dense()), [r.tokens for r in rows]
+    tokens = [each.tokens for each in rows]
     scores = compare_quickly(candidate, references, tokens, workspace, job.progress)
     sums, dtype = dict(scores.sums), str(scores.dtype).removeprefix("torch.")
     metrics: dict[str, Any] = {"score": options.score, "tokens_scored": len(scores.rows)}
@@ -249,7 +258,8 @@ def _measure_tokens(
             if previous.folder:
                 kwargs = job.target.chat_template_kwargs
                 theirs = Encoder(Checkpoint(previous.folder), options.trust_remote_code, kwargs)
-                sums |= previous_sums(rows, scores, encoder, theirs, workspace, job.progress)
+                both = (encoder, theirs, job.target.card)
+                sums |= previous_sums(rows, scores, *both, workspace, job.progress)
                 metrics["rows_compared"] = int((sums["previous_tokens"] > 0).sum())
         notes += previous_notes(previous, sums, job.given)
     return _Measured(summarize(sums, options.seed, dtype), metrics, notes)
@@ -261,6 +271,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
     from quantship.evaluation.worst import worst_rows
     from quantship.model.device import choose_device
     from quantship.model.workspace import Workspace
+    from quantship.serving.reference import served_on
     from quantship.steps.common.regression import noise_in_verdict
 
     checkpoint, sample = job.given.open(job.progress), sampled(options)
@@ -270,10 +281,11 @@ def run(options: Evaluate, job: Job) -> Outcome:
     weights = block_memory(checkpoint.info, copies=3)
     workspace = Workspace(choose_device(options.device), job.scratch, reserved=weights)
     references, output = unrounded(job), output_of(checkpoint.info)
+    candidate = served_on(checkpoint, job.target.card)
     if output == "tokens":
-        measured = _measure_tokens(options, rows, references, encoder, workspace, job)
+        measured = _measure_tokens(options, rows, candidate, references, encoder, workspace, job)
     else:
-        compared = (rewritten_weights(checkpoint.dense()), references, [r.tokens for r in rows])
+        compared = (candidate, references, [each.tokens for each in rows])
         measured = _Measured(compare_results(*compared, workspace, options.seed, job.progress))
 
     comparison, has_base = measured.comparison, bool(references.base)
@@ -301,6 +313,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
         "rows_in_file": sample.available,
         "rows_also_calibrated_on": seen,
         "compute_dtype": comparison.dtype,
+        **_rounded(candidate),
         "reference": "fine-tune" if has_base else "model",
         "compared_with_itself": is_alone,
         **worst_rows(rows, comparison, missed, is_alone, encoder),
@@ -308,6 +321,12 @@ def run(options: Evaluate, job: Job) -> Outcome:
     if problems := list(_shortfalls(require, figures, doubt)):
         raise FailedError(*problems, metrics=metrics, notes=notes)
     return Outcome(_summary({**metrics, **figures}), metrics, [*notes, doubt] if doubt else notes)
+
+
+def _rounded(candidate: DenseModel) -> dict[str, int]:
+    if not (rounding := candidate.rounding):
+        return {}
+    return {"inputs_rounded": len(rounding.inputs), "caches_rounded": len(rounding.cache)}
 
 
 def _shortfalls(require: Require, figures: Mapping[str, float], doubt: str) -> Iterator[Problem]:
@@ -323,6 +342,9 @@ def _shortfalls(require: Require, figures: Mapping[str, float], doubt: str) -> I
 def _summary(metrics: Mapping[str, Any]) -> str:
     parts = [text.format_map(metrics) for name, text in _SUMMARY.items() if name in metrics]
     alone = ["compared only with itself"] if metrics["compared_with_itself"] else []
+    kinds = {"inputs_rounded": "activations", "caches_rounded": "the KV cache"}
+    if rounded := [kind for name, kind in kinds.items() if metrics.get(name)]:
+        parts.append(f"with {' and '.join(rounded)} rounded")
     return ", ".join([*parts, *alone])
 
 

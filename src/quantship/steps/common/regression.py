@@ -23,10 +23,11 @@ from quantship.evaluation.figures import RowSums
 from quantship.evaluation.intervals import is_within_noise, rows_to_settle
 from quantship.evaluation.kinds import IN_PROSE, output_of
 from quantship.model.batches import TokenRow
-from quantship.model.rewrites import rewritten_weights
 from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace
 from quantship.progress import Progress
+from quantship.serving.gpus import Gpu
+from quantship.serving.reference import served_on
 from quantship.steps.common.contract import Source
 from quantship.steps.common.previous import NOTHING_PUBLISHED, Previous
 
@@ -36,6 +37,7 @@ def previous_sums(
     scores: TokenScores,
     ours: Encoder,
     theirs: Encoder,
+    gpu: Gpu | None,
     workspace: Workspace,
     progress: Progress,
 ) -> RowSums:
@@ -61,7 +63,7 @@ def previous_sums(
         cause = "the published version's tokenizer or template gives other text for every reply"
         remedy = "Raise `max_length` if it cuts them off, or leave the comparison out for one run."
         raise refusal(cause, remedy=remedy)
-    losses, weights = np.zeros(len(rows)), rewritten_weights(theirs.checkpoint.dense())
+    losses, weights = np.zeros(len(rows)), served_on(theirs.checkpoint, gpu)
     for dtype in dict.fromkeys((scores.dtype, torch.float32)):  # it may overflow where ours did not
         model = StreamedModel(weights, workspace, dtype)
         found = token_log_probabilities(model, list(their_rows.values()), progress)

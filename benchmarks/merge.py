@@ -1,5 +1,7 @@
 """quantship's merge beside PEFT's load, merge and save, with a file copy as the floor.
 
+Quantizing with no data streams in the same way, so it is timed beside them.
+
 Usage: python benchmarks/merge.py [--model NAME] [--threads N] [--repeats N]
 """
 
@@ -28,6 +30,7 @@ from transformers import AutoModelForCausalLM
 base = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="auto")
 PeftModel.from_pretrained(base, sys.argv[2]).merge_and_unload().save_pretrained(sys.argv[3])
 """
+ROUND, SCHEMES = {"uses": "quantize", "method": "rtn"}, ("FP8_DYNAMIC", "NVFP4A16", "W4A16")
 
 
 def save_adapter(model, folder):
@@ -58,6 +61,7 @@ def compare(name, base, work, threads, repeats):
             "PEFT": [sys.executable, "-c", PEFT, name, work / "adapter", out / "peft"],
             "quantship": quantship(out / "hub", name, step),
             "quantship, on a folder that it must hash first": quantship(out / "local", base, step),
+            **{f"`rtn` to {s}": quantship(out / s, name, ROUND | {"scheme": s}) for s in SCHEMES},
             "`cp`": ["cp", "-rL", "--reflink=never", base, out / "copy"],
         }
         for tool, command in commands.items():

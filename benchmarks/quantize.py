@@ -14,30 +14,23 @@ awq        `fast` beside AutoAWQ: accuracy on 4 rows, and speed on 3 layers
 memory     peak memory of `best` on the model's first --layers
 """
 
-import argparse
-import json
-import os
 import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
-from measure import machine, print_table
+from measure import print_table
 from peft import LoraConfig, get_peft_model
 from precision import quantize_in
-from tools import Bench
+from tools import argument_parser, prepared
 from transformers import AutoModelForCausalLM
 
 from quantship.checkpoint.description import with_setting
 from quantship.checkpoint.reader import Checkpoint
 from quantship.checkpoint.writer import write_checkpoint
 from quantship.data.rows import read_rows
-from quantship.data.tokens import Encoder
 
 GPTQ = [("gptq", effort) for effort in ("fast", "best", "max")]
 HEADER = ["Tool", "Seconds", "Times the peer's speed", "KL", "Of the peer's KL", "Peak GiB"]
@@ -45,7 +38,8 @@ HEADER = ["Tool", "Seconds", "Times the peer's speed", "KL", "Of the peer's KL",
 
 def side_by_side(title, bench, model, heldout, results):
     """The first result is the peer's."""
-    kls = {name: bench.score(run.folder, model, heldout)["kl"] for name, run in results.items()}
+    found = bench.kls([run.folder for run in results.values()], model, heldout)
+    kls = dict(zip(results, found, strict=True))
     peer, peer_kl = next(iter(results.values())), next(iter(kls.values()))
     print(f"\n{title}\n")
     rows = [
@@ -53,7 +47,7 @@ def side_by_side(title, bench, model, heldout, results):
             n,
             f"{r.seconds:.0f}",
             f"{peer.seconds / r.seconds:.2f}",
-            f"{kls[n]:.4f}",
+            f"{kls[n]:#.3g}",
             f"{kls[n] / peer_kl:.2f}",
             f"{r.gib:.2f}",
         )
@@ -190,26 +184,10 @@ PARTS = {
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("parts", nargs="+", choices=[*PARTS, "memory"])
-    parser.add_argument("--calibration", type=Path, required=True)
-    parser.add_argument("--heldout", type=Path, required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser = argument_parser(__doc__, [*PARTS, "memory"])
     parser.add_argument("--layers", type=int, nargs="+", default=[3, 30])
     arguments = parser.parse_args()
-    model = Path(
-        snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    )
-    torch.set_num_threads(arguments.threads)
-    print(arguments.model, "on", machine(arguments.threads))
-    with tempfile.TemporaryDirectory() as work:
-        bench, encoder = Bench(Path(work), arguments.threads), Encoder(Checkpoint(model))
-        rows = bench.folder()  # tokenized once, so that every tool gets the same tokens
-        tokens = (encoder.encode(row).ids for row in read_rows(arguments.calibration))
-        rows.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in tokens))
+    with prepared(arguments) as (bench, model, rows):
         for part in arguments.parts:
             if part == "memory":
                 memory(bench, model, rows, arguments.layers)

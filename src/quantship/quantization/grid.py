@@ -13,11 +13,13 @@ import torch
 
 from quantship.checkpoint.numbers import FP8, power_of_two_below
 from quantship.checkpoint.packed import PackedWeight
-from quantship.checkpoint.schemes import E4M3, E8M0, EVERY_ROW, PER_CHANNEL, Scheme
-from quantship.quantization.levels import Floats, Levels, levels_of
+from quantship.checkpoint.schemes import E8M0, EVERY_ROW, PER_CHANNEL, Scheme
+from quantship.quantization.levels import Levels, levels_of
 from quantship.quantization.ops import TORCH_OPS, Ops
 
-CLIPPINGS, CLIPPING_STEP = 8, 0.03  # each candidate's range is so much narrower than the last
+CANDIDATES = 8  # scales that are tried for each group
+CLIPPING_STEP = 0.03  # for integers, each candidate's range is so much narrower than the last
+MXFP4_REACH = 7.25  # with no search, it is better to clip from here to 6 than to double the scale
 SMALLEST_SCALE = 2.0**-24  # float16's, so that an all-zero group divides safely
 # A global scale leaves room for a group's largest weight to take this level, and not the top one.
 LOWEST_PEAK_LEVEL = 4
@@ -45,6 +47,16 @@ class Grid:
         assert self.peaks is not None
         room = FP8.largest * LOWEST_PEAK_LEVEL / self.peaks.clamp(min=SMALLEST_SCALE)
         return power_of_two_below(room)
+
+    @property
+    def has_e4m3_ratios(self) -> bool:
+        """Whether the server rounds each scale to e4m3, in units of its row's largest over 448."""
+        return self.scheme.preset == "W4AFP8"
+
+    @property
+    def can_refit(self) -> bool:
+        """Whether a scale is one row's own and can move by a little. Floats gain nothing by it."""
+        return self.scheme.type == "int" and self.scheme.rows == 1 and not self.has_e4m3_ratios
 
     def group_size(self, columns: int) -> int:
         size = self.scheme.group_size
@@ -112,12 +124,53 @@ def fit_grid(
     grid = grid.shared_by(weight)
     if grid.scheme.rows != 1:
         return _shared(grid)
-    groups = grid.grouped(weight)
-    low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
     if importance is None:
-        return _spanning(low, high, grid)
-    scales, zeros = _candidates(low, high, grid)
-    errors = ops.clipping_errors(groups, grid.grouped(importance), scales, zeros, grid.levels)
+        scales, zeros = _spanning(weight, grid)
+        return _with_e4m3_ratios(scales, scales, grid) if grid.has_e4m3_ratios else scales, zeros
+    scales, zeros = candidates(weight, grid)
+    if grid.has_e4m3_ratios:
+        wanted, _ = choose(weight, importance, (scales, zeros), grid, ops)
+        scales = _with_e4m3_ratios(scales, wanted, grid)
+    return choose(weight, importance, (scales, zeros), grid, ops)
+
+
+def _spanning(weight: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    if grid.scheme.type == "int":
+        return _integer_grid(*_range(weight, grid), grid)
+    sizes = _sizes(weight, grid)
+    if grid.scheme.scale_dtype == E8M0:
+        return _float_grid(power_of_two_above(sizes / MXFP4_REACH), grid)
+    return _float_grid(sizes / grid.levels.top, grid)
+
+
+def candidates(weight: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales and zeros worth trying for each group of a stack, along a new first axis."""
+    step = torch.arange(CANDIDATES, device=weight.device).view(-1, 1, 1, 1)
+    if grid.scheme.type == "int":
+        (low, high), kept = _range(weight, grid), 1 - CLIPPING_STEP * step
+        return _integer_grid(low * kept, high * kept, grid)
+    spanning = _sizes(weight, grid) / grid.levels.top
+    if grid.scheme.scale_dtype == E8M0:  # the least that clips nothing, and its half
+        return _float_grid(power_of_two_above(spanning) / 2 ** step[:2], grid)
+    if grid.scheme.has_global_scale:
+        # Neighbouring e4m3 values, from one that clips to those that put the largest weight at 4.
+        bits = grid.storable(spanning).view(torch.int32) + ((step.int() - 1) << 23 - FP8.mantissa)
+        return _float_grid(bits.view(torch.float32), grid)
+    # FP8's levels repeat with each doubling, so it gains from a luckier fit and not from clipping.
+    return _float_grid(spanning * 2 ** (step / CANDIDATES), grid)
+
+
+def choose(
+    weight: torch.Tensor,
+    importance: torch.Tensor,
+    among: Sequence[torch.Tensor],
+    grid: Grid,
+    ops: Ops,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each group, the scale and zero among its `candidates` with the least weighted error."""
+    scales, zeros = among
+    groups, importance = grid.grouped(weight), grid.grouped(importance)
+    errors = ops.clipping_errors(groups, importance, scales, zeros, grid.levels)
     best = errors.min(0, keepdim=True).indices
     return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
@@ -127,11 +180,7 @@ def round_to_nearest(
 ) -> PackedWeight:
     grid = grid.shared_by(weight)
     scales, zeros = fit_grid(weight, grid, importance, ops)
-    steps = grid.grouped(weight) / scales[..., None]
-    if isinstance(grid.levels, Floats):
-        levels = grid.levels.nearest(steps)
-    else:
-        levels = steps.round_().add_(zeros[..., None]).clamp_(0, grid.levels.top)
+    levels = grid.levels.place_(grid.grouped(weight) / scales[..., None], zeros[..., None])
     return grid.pack(levels.flatten(-2)[..., : weight.shape[-1]], scales, zeros)
 
 
@@ -142,21 +191,19 @@ def join_rows(parts: Sequence[PackedWeight]) -> PackedWeight:
     return replace(parts[0], **joined)
 
 
-def _candidates(
-    low: torch.Tensor, high: torch.Tensor, grid: Grid
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scales and zeros to choose among, along a new first axis."""
-    count = 2 if grid.scheme.scale_dtype == E8M0 else CLIPPINGS
-    step = torch.arange(count, device=low.device).view(-1, 1, 1, 1)
-    if grid.scheme.scale_dtype == E8M0:
-        reach = 0.5**step
-    elif grid.scheme.scale_dtype == E4M3:
-        reach = 2 ** ((step - 2) / count)
-    elif grid.scheme.type == "float":
-        reach = 2 ** (step / count)
-    else:
-        reach = 1 - CLIPPING_STEP * step
-    return _spanning(low * reach, high * reach, grid)
+def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
+    """The smallest power of two that is no less than each value."""
+    return power_of_two_below(values * (2 - 2**-23))
+
+
+def _range(weight: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    groups = grid.grouped(weight)
+    return groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
+
+
+def _sizes(weight: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """The size of each group's largest weight. For short groups, integers' maximum is quicker."""
+    return grid.grouped(weight).abs().view(torch.int32).amax(-1).view(torch.float32)
 
 
 def _shared(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
@@ -166,27 +213,35 @@ def _shared(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
     """
     assert grid.peaks is not None
     if grid.scheme.type == "int":
-        return _spanning(-grid.peaks, grid.peaks, grid)
-    scales = grid.storable(power_of_two_above(grid.peaks / grid.levels.top))
-    return scales, torch.zeros_like(scales)
+        return _integer_grid(-grid.peaks, grid.peaks, grid)
+    return _float_grid(power_of_two_above(grid.peaks / grid.levels.top), grid)
 
 
-def _spanning(
+def _float_grid(scales: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
+    return grid.storable(scales), scales.new_zeros(()).expand_as(scales)
+
+
+def _integer_grid(
     low: torch.Tensor, high: torch.Tensor, grid: Grid
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scales and zeros that span each range."""
     top = grid.levels.top
-    if grid.scheme.type == "float":
-        scales = torch.maximum(-low, high) / top
-        scales = power_of_two_above(scales) if grid.scheme.scale_dtype == E8M0 else scales
-        return grid.storable(scales), torch.zeros_like(scales)
-    if grid.scheme.symmetric:
-        middle = (top + 1) // 2  # there is one more step below zero than above it
-        scales = grid.storable(torch.maximum(-low / middle, high / (middle - 1)))
-        return scales, torch.full_like(scales, middle)
-    scales = grid.storable((high - low) / top)
-    return scales, (-low / scales).round_().clamp_(0, top)
+    if not grid.scheme.symmetric:
+        scales = grid.storable((high - low) / top)
+        return scales, (-low / scales).round_().clamp_(0, top)
+    middle = (top + 1) // 2  # there is one more step below zero than above it
+    scales = grid.storable(torch.maximum(-low / middle, high / (middle - 1)))
+    return scales, torch.full_like(scales, middle)
 
 
-def power_of_two_above(values: torch.Tensor) -> torch.Tensor:
-    """The smallest power of two that is no less than each value."""
-    return power_of_two_below(values * (2 - 2**-23))
+def _with_e4m3_ratios(scales: torch.Tensor, wanted: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """Make each row's scales e4m3 multiples of one unit. The largest `wanted` one is 448 units.
+
+    The unit has four significant bits too, so that bfloat16 holds every product.
+    """
+    largest = wanted.amax(-1, keepdim=True)
+    power = power_of_two_below(unit := largest / FP8.largest)
+    unit = FP8.round_(unit / power).mul_(power)
+    least = 8 * FP8.smallest_normal  # the server divides them by 8, in e4m3
+    ratios = FP8.round_((scales / unit).clamp_(min=least))
+    return grid.storable(ratios.masked_fill_(wanted == largest, FP8.largest).mul_(unit))

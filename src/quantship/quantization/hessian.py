@@ -113,6 +113,7 @@ class Factored:
     matrix: torch.Tensor
     upper: torch.Tensor  # matrix = upper @ upper'
     attempts: torch.Tensor  # for each matrix, the entry of ATTEMPTS that it took
+    group_size: int = 1  # of the runs of neighbouring columns that the order keeps together
 
     def solve(self, right: torch.Tensor) -> torch.Tensor:
         """H^-1 right, both in the layer's own column order."""
@@ -122,10 +123,13 @@ class Factored:
 
 
 def factor(
-    hessian: torch.Tensor, layers: Sequence[str], shrinkage: torch.Tensor | float = 0.0
+    hessian: torch.Tensor,
+    layers: Sequence[str],
+    shrinkage: torch.Tensor | float = 0.0,
+    group_size: int = 1,
 ) -> Factored:
     """Damp and factor. `shrinkage` also adds that share of each column's own diagonal."""
-    order = diagonal(hessian).argsort(descending=True, stable=True)
+    order = _solving_order(diagonal(hessian), group_size)
     # The lower factor of the reversed matrix, reversed again, is the upper factor that GPTQ needs.
     backwards = order.flip(1)
     matrix = take_columns(take_rows(hessian, backwards), backwards)
@@ -140,7 +144,17 @@ def factor(
         lower, status = torch.linalg.cholesky_ex(matrix.to(dtype))
         if not (failed := status != 0).any():
             lower = lower.float().flip(1, 2)
-            return Factored(order, matrix.flip(1, 2), lower, attempts)
+            return Factored(order, matrix.flip(1, 2), lower, attempts, group_size)
     remedy = "Check that the model answers sensibly before it is quantized."
     layer = layers[int(failed.int().argmax())]
     raise FailedError(Problem("its Hessian cannot be factored, even in float64", layer, remedy))
+
+
+def _solving_order(use: torch.Tensor, group_size: int) -> torch.Tensor:
+    """The most used group first, and within each group the most used column."""
+    if group_size == 1:
+        return use.argsort(descending=True, stable=True)
+    groups = torch.unflatten(use, 1, (-1, group_size))
+    order = groups.sum(2).argsort(descending=True, stable=True)
+    within = take_rows(groups, order).argsort(descending=True, stable=True)
+    return (order[..., None] * group_size + within).flatten(1)

@@ -24,12 +24,12 @@ class Integers:
     def nearest(self, values: torch.Tensor) -> torch.Tensor:
         return values.round().clamp_(0, self.top)
 
-    def exact_(self, steps: torch.Tensor) -> torch.Tensor:
-        """Clear float32's rounding errors, in place, from levels less their zero point."""
-        return steps.round_()
+    def place_(self, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+        """Turn distances from the zero points into the nearest levels, in place."""
+        return steps.round_().add_(zeros).clamp_(0, self.top)
 
     def encode(self, levels: torch.Tensor) -> torch.Tensor:
-        return levels.byte()
+        return levels.short().byte()  # which is quicker than in one step
 
     def rounder(self, like: torch.Tensor) -> Rounder:
         """`nearest` of values over scales, in place, with the least overhead for each call."""
@@ -55,8 +55,8 @@ class Floats:
     def nearest(self, values: torch.Tensor) -> torch.Tensor:
         return self._round_(values.clamp(-self.top, self.top))
 
-    def exact_(self, steps: torch.Tensor) -> torch.Tensor:
-        return self._round_(steps)
+    def place_(self, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+        return self._round_(steps.clamp_(-self.top, self.top))
 
     def encode(self, levels: torch.Tensor) -> torch.Tensor:
         return self.number.encode(levels)

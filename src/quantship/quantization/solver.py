@@ -6,10 +6,12 @@ from functools import partial
 
 import torch
 
+from quantship.checkpoint.numbers import FP4
 from quantship.checkpoint.packed import PackedWeight
 from quantship.quantization import gptq
 from quantship.quantization.grid import Grid, join_rows, round_to_nearest
 from quantship.quantization.hessian import Factored, Statistics, diagonal, factor, take_rows
+from quantship.quantization.levels import Floats
 from quantship.quantization.ops import TORCH_OPS, Ops
 from quantship.quantization.workers import Team
 
@@ -18,6 +20,7 @@ from quantship.quantization.workers import Team
 SHRINKAGE, SAMPLING_SHRINKAGE, MOST_SHRINKAGE = 0.02, 1.5, 0.5
 FISHER_SHRINKAGE = 0.1
 ROUNDS = {"fast": 0, "best": 1, "max": 3}  # of refinement
+FP4_ROUNDS = 2  # more, at any effort: they refit no scales, and so cost little
 # The share of the error so far to undo. Undoing all of it overfits the calibration rows.
 CORRECTION = {"fast": 0.0, "best": 0.5, "max": 0.7}
 LONGEST_MOVE = 0.25  # of a row's own length
@@ -68,7 +71,8 @@ class Solver:
             grid = self.grid.shared_by(weight, parts)
             return round_to_nearest(weight, grid, diagonal(seen.hessian), self.ops), unfactored
         shrinkage = SHRINKAGE + SAMPLING_SHRINKAGE * weight.shape[2] / seen.tokens[:, None]
-        factored = factor(seen.hessian, layers, shrinkage.clamp(max=MOST_SHRINKAGE))
+        together = gptq.solved_together(self.grid, weight.shape[2])
+        factored = factor(seen.hessian, layers, shrinkage.clamp(max=MOST_SHRINKAGE), together)
         weight = _corrected(weight, factored, seen, CORRECTION[self.effort])
         # The corrected weight is the one to span, and every worker must span it alike.
         grid = self.grid.shared_by(weight, parts).map(team.agreed)
@@ -80,7 +84,8 @@ class Solver:
     def _solve_rows(self, weight: torch.Tensor, grid: Grid, hessian: Factored) -> PackedWeight:
         count = weight.shape[1]
         team = self.team if count >= self.team.size else Team()
-        mine, rounds = team.share(count), ROUNDS[self.effort]
+        is_fp4 = grid.levels == Floats(FP4)
+        mine, rounds = team.share(count), ROUNDS[self.effort] + FP4_ROUNDS * is_fp4
         packed = gptq.solve(weight[:, mine], hessian, grid.rows(mine), rounds, self.ops)
         return packed.map(lambda part: team.gather(part, 1, count))
 

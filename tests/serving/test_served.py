@@ -1,17 +1,18 @@
 """Tiny quantized models of each kind, served by real vLLM, must give our log-probabilities."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import pytest
 from PIL import Image
 
 from quantship.checkpoint.reader import Checkpoint
+from quantship.checkpoint.schemes import PRESETS
 from quantship.errors import RefusedError
 from quantship.serving.placement import unsupported_on_cpu
 from quantship.system.machine import gpu_count
 
 from support import architectures, models, vision
+from support.schemes import describe_quantized
 from support.steps import check_step, run_step
 
 # vLLM's latent attention takes only a few sizes of what it caches: here, 256 + 64.
@@ -129,18 +130,26 @@ def test_what_the_cpu_kernels_lack_is_refused_before_anything_runs(tmp_path):
     assert check_step("smoke", save("qwen3_moe", tmp_path / "experts")).options.tensor_parallel == 1
 
 
+INT8_INPUTS = PRESETS["W8A8"].inputs
+
+
 @pytest.mark.parametrize(
-    ("fixture", "lacking"),
+    ("scheme", "lacking"),
     [
-        ("fp8-channel", None),
-        ("fp8-block", "fp8 weights in blocks"),
-        ("fp8-tensor", "fp8 activations with static scales"),
-        ("int8", None),
-        ("int8-activations", "int8 activations"),
+        *((name, None) for name in PRESETS),
+        (replace(PRESETS["W4A16"], inputs=INT8_INPUTS), "int4 weights with int8 activations"),
+        (
+            replace(PRESETS["W8A8"], inputs=replace(INT8_INPUTS, symmetric=False)),
+            "activations with zero points",
+        ),
     ],
 )
-def test_other_tools_schemes_are_named_if_the_cpu_kernels_lack_them(tmp_path, fixture, lacking):
-    source = Path(__file__).parents[1] / "fixtures" / f"llmcompressor-{fixture}"
-    for name in ("config.json", "model.safetensors"):
-        (tmp_path / name).write_bytes((source / name).read_bytes())
-    assert unsupported_on_cpu(Checkpoint(tmp_path).info) == lacking
+def test_a_scheme_is_named_if_the_cpu_kernels_lack_it(inputs, scheme, lacking):
+    model = describe_quantized(Checkpoint(inputs / "base").info, scheme, kv_cache=True)
+    assert unsupported_on_cpu(model) == lacking
+
+
+def test_the_cpu_kernels_have_no_fp8_cache_for_latent_attention(tmp_path):
+    dense = Checkpoint(save("deepseek_v3", tmp_path)).info
+    assert not unsupported_on_cpu(describe_quantized(dense, "FP8"))
+    assert "latent" in unsupported_on_cpu(describe_quantized(dense, "FP8", kv_cache=True))

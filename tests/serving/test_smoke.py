@@ -14,7 +14,7 @@ from quantship.data.tokens import Encoder
 from quantship.errors import RefusedError
 from quantship.model.batches import TokenRow
 from quantship.planner.plan import make_plan
-from quantship.serving import smoke
+from quantship.serving import reference, smoke
 from quantship.serving.chat import Answer, ToolCall
 from quantship.serving.placement import size_to_serve
 from quantship.serving.probes import Probe, Reply, end_of_turn, make_probes
@@ -23,7 +23,9 @@ from quantship.serving.versions import CURRENT
 from quantship.spec.loading import load_spec
 
 from support import architectures, models
+from support.gpus import Card, fake_gpus
 from support.project import Project
+from support.schemes import write_quantized
 from support.steps import check_step, run_step
 
 SOUND = Reply(
@@ -219,13 +221,53 @@ def test_beside_a_server_that_stays_we_read_on_the_gpu_only_if_it_has_room(
     used = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", memory)
-    monkeypatch.setattr(smoke, "choose_device", lambda name: torch.device("meta"))
-    monkeypatch.setattr(smoke, "StreamedModel", lambda weights, workspace: workspace)
-    monkeypatch.setattr(smoke, "Workspace", lambda device, *rest: device)
-    smoke.own_reading(
-        read, Checkpoint(inputs / "base"), SimpleNamespace(stays=stays), 100, tmp_path
-    )
+    monkeypatch.setattr(reference, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(reference, "StreamedModel", lambda weights, workspace: workspace)
+    monkeypatch.setattr(reference, "Workspace", lambda device, *rest: device)
+    weights = Checkpoint(inputs / "base").dense()
+    reference.own_reading(read, weights, SimpleNamespace(stays=stays), 100, tmp_path)
     assert used == devices
+
+
+@pytest.mark.parametrize(
+    ("scheme", "capability", "rounds"),
+    [
+        ("NVFP4", "9.0", False),
+        ("NVFP4", "10.0", True),
+        ("NVFP4", None, True),
+        ("MXFP4A16", "9.0", False),
+        ("MXFP4A16", None, True),
+        ("FP8", "8.0", False),
+        ("W4A16", None, False),
+    ],
+)
+def test_we_round_inputs_only_where_the_server_does(
+    inputs, tmp_path, monkeypatch, scheme, capability, rounds
+):
+    """With no capability, the server ran on the CPU kernels."""
+    model = Checkpoint(write_quantized(inputs / "base", tmp_path / "model", scheme))
+    if capability:
+        fake_gpus(tmp_path, monkeypatch, [Card("GPU-aa11", capability=capability)])
+    server = SimpleNamespace(reference_kernels=not capability, stays=False)
+    first, second = reference.own_readings(lambda run: run.weights, model, server, 0, tmp_path)
+    assert bool(first.rounding) == bool(second.rounding) == (first is not second) == rounds
+
+
+def test_what_this_machines_gpu_cannot_run_is_refused(inputs, tmp_path, monkeypatch):
+    model = write_quantized(inputs / "base", tmp_path / "model", "W8A8")
+    fake_gpus(tmp_path, monkeypatch, [Card("GPU-aa11", capability="10.0")])
+    with pytest.raises(RefusedError, match=r"(?s)this machine's GPU: W8A8.*linear_backend: triton"):
+        check_step("smoke", model, target={"gpu": "h100"})
+    checked = check_step("smoke", model, target={"serve": {"linear_backend": "triton"}})
+    assert list(checked.server.args) == ["--linear-backend", "triton"]
+
+
+def test_a_cache_without_its_scales_is_refused(project):
+    model = write_quantized(project.folder / "base", project.folder / "fp8", "FP8", kv_cache=True)
+    name = "model.layers.1.self_attn.v_scale"
+    models.edit_tensors(model / "model.safetensors", lambda tensors: tensors.pop(name))
+    with pytest.raises(RefusedError, match=f"{name}.*absent scale"):
+        make_plan(project.write({"uses": "smoke"}, model="fp8"), project.store)
 
 
 @pytest.mark.parametrize("context", [128, 4096])

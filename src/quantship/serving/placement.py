@@ -6,13 +6,15 @@ from pathlib import Path
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, as_dense
-from quantship.checkpoint.schemes import PER_CHANNEL
 from quantship.model.catalog import structure_of
 from quantship.model.sizes import head_counts, table_shape
+from quantship.serving.gpus import GPUS, Gpu, gpu_by_capability
+from quantship.serving.kernels import kernels_for
 from quantship.serving.rules import ShardChecker
 from quantship.serving.versions import Rules
-from quantship.system.machine import total_memory
+from quantship.system.machine import gpus_to_plan_with, total_memory
 
+CPU_STANDS_FOR = GPUS["B200"]  # the plugin rounds as every native kernel does, MXFP4A16's too
 CPU_BYTES_PER_RANK = 2 * 2**30  # an interpreter with vLLM loaded
 _ROOMY_TOKENS = 2048  # these get twice a full head's room, and later ones only what they need
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
@@ -62,18 +64,23 @@ def unsupported_on_cpu(model: ModelInfo) -> str | None:
 
 
 def _lacking_numbers(model: ModelInfo) -> str | None:
-    """Name a kind of quantization that only other tools write, and the CPU kernels lack."""
-    groups = (model.declared.get("config_groups") or {}).values()
-    for module, packing in model.packed.items():
-        if packing.format == "mxfp4" or (packing.format == "fp8" and ".experts." in module):
-            return f"{packing.format} experts"
-        if packing.format == "fp8" and packing.scheme.group_size != PER_CHANNEL:
-            return "fp8 weights in blocks"
-        if packing.format == "fp8" and "input_scale" in packing.parts:
-            return "fp8 activations with static scales"
-        if packing.format == "int8" and any(group.get("input_activations") for group in groups):
-            return "int8 activations"
+    """Name a kind of quantization that the CPU kernels lack."""
+    if model.kv_cache and text_config(model.config).get("kv_lora_rank"):
+        return "FP8 cache for latent attention"
+    for scheme in (packing.scheme for packing in model.packings):
+        if not (inputs := scheme.inputs):
+            continue
+        if not inputs.symmetric:
+            return "activations with zero points"
+        if not kernels_for(scheme):
+            return f"{scheme.type}{scheme.bits} weights with {inputs.type}{inputs.bits} activations"
     return None
+
+
+def local_gpu() -> Gpu | None:
+    """The GPU that a server would run on here, if there is one and its driver says what it is."""
+    cards = gpus_to_plan_with()
+    return gpu_by_capability(cards[0].capability) if cards and any(cards[0].capability) else None
 
 
 def cpu_memory(model: ModelInfo, ranks: int) -> int:

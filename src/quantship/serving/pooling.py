@@ -20,8 +20,9 @@ from quantship.model.batches import TokenRow
 from quantship.progress import Progress, tracked
 from quantship.serving.chat import request_messages
 from quantship.serving.probes import NOTES, OTHER_TOKENS
+from quantship.serving.reference import own_readings
 from quantship.serving.server import Server
-from quantship.serving.smoke import SmokeResult, SmokeTest, own_reading
+from quantship.serving.smoke import SmokeResult, SmokeTest
 from quantship.system.files import read_json
 
 _PARAGRAPHS = {f"text {n}": text for n, text in enumerate(NOTES.split("\n\n"), 1)}
@@ -60,7 +61,7 @@ def run_pooling_test(
         return SmokeResult(metrics, [Problem(cause, probe.name, remedy) for probe in broken])
 
     rows, theirs = [probe.row for probe in probes], torch.stack(served)
-    ours = own_reading(
+    ours, jittered = own_readings(
         lambda model: row_results(model, rows, "running the checkpoint", progress),
         checkpoint,
         server,
@@ -72,7 +73,12 @@ def run_pooling_test(
         return SmokeResult(metrics, [Problem(cause, "", "Check the labels, or the pooling files.")])
     # Against the typical size, since one row's score may be near zero.
     size = ours.square().sum(1).mean().sqrt().clamp(min=1e-12)
-    gaps = ((theirs - ours).norm(dim=1) / size).tolist()
+    # A row gives too few numbers to measure its own rounding by, so the worst row's counts for all.
+    rounding_gap = float((ours - jittered).norm(dim=1).max() / size)
+    raw = ((theirs - ours).norm(dim=1) / size).tolist()
+    gaps = [max(0.0, gap - rounding_gap) for gap in raw]
+    if ours is not jittered:
+        metrics |= {"raw_gap": max(raw), "rounding_gap": rounding_gap}
     by_probe = {probe.name: gap for probe, gap in zip(probes, gaps, strict=True)}
     problems = list(_wrong_labels(info, answers))
     notes = list(padding_note(info, rows))

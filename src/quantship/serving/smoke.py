@@ -6,28 +6,23 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar
-
-import torch
+from typing import Any
 
 from quantship.checkpoint.reader import Checkpoint
 from quantship.data.prompts import Question
 from quantship.data.rows import placeholder_tokens
 from quantship.data.tokens import Encoder
-from quantship.errors import Problem, is_out_of_memory
+from quantship.errors import Problem
 from quantship.evaluation.fidelity import token_log_probabilities
 from quantship.model.batches import TokenRow
-from quantship.model.device import choose_device
-from quantship.model.streamed import StreamedModel
-from quantship.model.workspace import Workspace
 from quantship.progress import Progress, tracked
 from quantship.serving.chat import REASONING_MARKERS, request_tools
 from quantship.serving.parsers import TOOL_CALL_MARKUP, tool_call_parser
 from quantship.serving.probes import Reply, Route, ask, end_of_turn, make_probes
+from quantship.serving.reference import own_readings
 from quantship.serving.server import Server
 from quantship.system.text import listed
 
-T = TypeVar("T")
 REPLY_TOKENS, THINKING_TOKENS = 256, 2048
 LOOP_TOKENS, MAX_LOOP_PERIOD = 40, 8
 MIN_GAP_TOKENS = 48
@@ -102,7 +97,7 @@ def run_smoke_test(
         return SmokeResult(metrics, problems)
 
     rows = [_as_row(reply, placeholder_tokens(config)) for reply in replies]
-    readings = own_reading(
+    readings, jittered = own_readings(
         lambda model: token_log_probabilities(model, rows, progress),
         checkpoint,
         server,
@@ -110,8 +105,11 @@ def run_smoke_test(
         scratch,
     )
     gaps = [_token_gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
-    typical = list(map(typical_gap, gaps))
+    raw, rounding_gaps = list(map(typical_gap, gaps)), list(map(_rounding_gap, readings, jittered))
+    typical = [max(0.0, gap - noise) for gap, noise in zip(raw, rounding_gaps, strict=True)]
     metrics |= {"logprob_gap": max(typical), "largest_logprob_gap": max(map(max, gaps))}
+    if readings is not jittered:
+        metrics |= {"raw_gap": max(raw), "rounding_gap": max(rounding_gaps)}
     if test.no_loops:
         problems += loops(replies)
     if test.stop and template:  # a model without a template has no turns to end
@@ -122,40 +120,6 @@ def run_smoke_test(
     by_probe = {reply.probe.name: gap for reply, gap in zip(replies, typical, strict=True)}
     notes = [*([_AS_TOKENS] if route == "tokens" else []), *_notes(replies)]
     return SmokeResult(metrics, problems, by_probe, notes)
-
-
-def own_reading(
-    read: Callable[[StreamedModel], T],
-    checkpoint: Checkpoint,
-    server: Server,
-    needed: int,
-    scratch: Path,
-) -> T:
-    """Run the checkpoint ourselves, once vLLM has been asked.
-
-    A server that stays for the next check holds most of its GPU. The CPU then reads, unless the
-    rest has room.
-    """
-
-    def read_on(device: torch.device, reserved: int = 0) -> T:
-        return read(StreamedModel(checkpoint.dense(), Workspace(device, scratch, reserved)))
-
-    if not server.stays:
-        return read_on(choose_device("auto"))
-    if _free_on_gpu() > needed:
-        try:
-            return read_on(choose_device("auto"), needed)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-    return read_on(torch.device("cpu"))
-
-
-def _free_on_gpu() -> int:
-    try:
-        return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else 0
-    except RuntimeError:  # there is no room even to start CUDA, or the server has it exclusively
-        return 0
 
 
 def _as_row(reply: Reply, placeholders: Collection[int]) -> TokenRow:
@@ -284,6 +248,10 @@ def _exchange(reply: Reply) -> str:
 
 def _token_gaps(reply: Reply, reference: Mapping[int, float]) -> list[float]:
     return [abs(reply.log_probabilities[at - 1] - ours) for at, ours in reference.items()]
+
+
+def _rounding_gap(first: Mapping[int, float], jittered: Mapping[int, float]) -> float:
+    return typical_gap([abs(score - jittered[at]) for at, score in first.items()])
 
 
 def typical_gap(gaps: Sequence[float]) -> float:

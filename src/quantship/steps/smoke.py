@@ -26,7 +26,9 @@ from quantship.evaluation.kinds import IN_PROSE, Output, labels_of, output_of
 from quantship.evaluation.pooling import read_pooling
 from quantship.model.catalog import structure_of
 from quantship.serving.chat import malformed_tools
+from quantship.serving.gpus import served_inputs
 from quantship.serving.options import parses_tools
+from quantship.serving.placement import CPU_STANDS_FOR, local_gpu
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import InputFile, spec_context
@@ -212,9 +214,16 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
         served,
         summary=served.summary + (own if options.data else ""),
         inputs={f"{kind} {n}": path for kind in files for n, path in enumerate(files[kind], 1)},
-        facts={**served.facts, **wording},
+        facts={**served.facts, **wording, **_rounding_facts(model)},
         memory=max(served.memory, block_memory(model, _BLOCK_COPIES)),
     )
+
+
+def _rounding_facts(model: ModelInfo) -> dict[str, Any]:
+    """What our reading rounds besides the weights depends on the GPU, so the key must too."""
+    gpu = local_gpu() or CPU_STANDS_FOR
+    is_rounded = any(served_inputs(packing.scheme, gpu) for packing in model.packings)
+    return {"rounded_as": gpu.name} if is_rounded or model.kv_cache else {}
 
 
 def _inapplicable(
@@ -241,7 +250,7 @@ def _inapplicable(
 
 
 def _disagreements(
-    require: Require, output: Output, gaps: Mapping[str, float]
+    require: Require, output: Output, gaps: Mapping[str, float], is_rounded: bool
 ) -> Iterator[Problem]:
     """Apply the limit on the gap to each probe, so that a failure names its prompt."""
     for probe, gap in gaps.items():
@@ -251,15 +260,20 @@ def _disagreements(
         else:
             metric, remedy = "output_gap", _MISPOOLED if output == "embedding" else _MISREAD
             cause = f"vLLM's result differs from ours by {gap:.3f} of its size"
+        if is_rounded:
+            cause += " more than rounded activations explain"
         for gate in failed_gates(require, {metric: gap}):
             yield Problem(f"{cause}, over {gate.limit}", probe, remedy)
 
 
 def run(options: Smoke, job: Job) -> Outcome:
     from quantship.serving.pooling import run_pooling_test
+    from quantship.serving.scales import scale_problems
     from quantship.serving.smoke import SmokeTest, run_smoke_test
 
     checkpoint, ranks = job.given.open(job.progress), options.tensor_parallel or 1
+    if problems := list(scale_problems(checkpoint)):  # a small fault would hide in FP4's noise
+        raise FailedError(*problems)
     require, output = options.require, output_of(checkpoint.info)
     test = SmokeTest(
         _questions(options, output),
@@ -274,7 +288,8 @@ def run(options: Smoke, job: Job) -> Outcome:
     found = run_test(checkpoint, test, partial(serving, options, job), job.scratch, job.progress)
     untried = [size for size in job.target.tensor_parallel if size != ranks]
     metrics = {**found.metrics, "tensor_parallel": ranks, "not_served_at": untried}
-    if problems := [*_disagreements(require, output, found.gaps), *found.problems]:
+    disagreements = _disagreements(require, output, found.gaps, "rounding_gap" in metrics)
+    if problems := [*disagreements, *found.problems]:
         raise FailedError(*problems, metrics=metrics)
 
     version, on_cpu = metrics["vllm"], metrics["cpu_reference_kernels"]

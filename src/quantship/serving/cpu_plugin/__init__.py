@@ -60,20 +60,11 @@ def _supply_operations() -> None:
 
 
 def _supply_quantized_kernels() -> None:
-    from vllm.model_executor.kernels import linear as kernels
-    from vllm.model_executor.layers.quantization.utils import marlin_utils
-    from vllm.platforms import PlatformEnum
-    from vllm.scalar_type import scalar_types as types
+    from . import experts, linear, scaled_experts
 
-    from . import experts, linear
-
+    linear.install()
     experts.install()
-    kernels._POSSIBLE_KERNELS[PlatformEnum.CPU] = [linear.ReferenceKernel]
-    # What a GPU takes, by whether there are zero points. vLLM's own CPU kernels lack 8 bits.
-    on_a_gpu = {True: [types.uint4], False: [types.uint4b8, types.uint8b128]}
-    marlin_utils._query_cpu_marlin_supported_quant_types = lambda zero_points, _: on_a_gpu.get(
-        zero_points, on_a_gpu[True] + on_a_gpu[False]
-    )
+    scaled_experts.install()
 
 
 def _fork_workers() -> None:

@@ -6,8 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_FP8_CACHES = {"fp8_e5m2": torch.float8_e5m2}  # any other is e4m3
+
 
 def install() -> None:
+    _show_images()
+    _allow_fp8_cache()
+
+
+def _allow_fp8_cache() -> None:
+    """Take an FP8 cache on any CPU, and have vLLM round queries as for Hopper and Blackwell."""
+    from vllm.v1.attention.backends import cpu_attn
+
+    backend, kernel = cpu_attn.CPUAttentionBackend, cpu_attn.CPUAttentionBackendImpl
+    takes = backend.supports_kv_cache_dtype
+    backend.supports_kv_cache_dtype = staticmethod(
+        lambda name: name in backend.supported_kv_cache_dtypes or takes(name)
+    )
+    cpu_attn._get_attn_isa = lambda *_: "vec"  # the choice of a compiled kernel
+    kernel.supports_quant_query_input = property(lambda self: self.kv_cache_dtype != "fp8_e5m2")
+    forward = kernel.forward
+
+    def forward_scaled(self: Any, layer: Any, query: Tensor, *rest: Any, **named: Any) -> Any:
+        if query.dtype == torch.float8_e4m3fn:
+            scales = layer._q_scale.view(-1, 1)  # one, or one for each KV head
+            query = query.float() * scales.repeat_interleave(query.shape[1] // len(scales), 0)
+        return forward(self, layer, query, *rest, **named)
+
+    kernel.forward = forward_scaled
+
+
+def _show_images() -> None:
     """Tell the kernel where the images are, since some models let an image see all of itself."""
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionMetadataBuilder
@@ -45,13 +74,31 @@ def cpu_attn_reshape_and_cache(
     value_cache: Tensor,
     mapping: Tensor,
     isa: str,
-    **_: object,
+    k_scale: float,
+    v_scale: float,
+    kv_cache_dtype: str,
 ) -> None:
     places = mapping[: len(key)]
     real = places >= 0
     blocks, offsets = places[real] // key_cache.shape[2], places[real] % key_cache.shape[2]
-    for cache, states in ((key_cache, key), (value_cache, value)):
-        cache[blocks, :, offsets] = states[: len(places)][real]
+    for cache, given, scale in ((key_cache, key, k_scale), (value_cache, value, v_scale)):
+        states = given[: len(places)][real]
+        cache[blocks, :, offsets] = _encoded(states, cache, scale, kv_cache_dtype)
+
+
+def _encoded(states: Tensor, cache: Tensor, scale: float, name: str) -> Tensor:
+    """States as the cache holds them. vLLM allocates an FP8 one as bytes."""
+    if cache.dtype != torch.uint8:
+        return states
+    kind = _FP8_CACHES.get(name, torch.float8_e4m3fn)
+    largest = torch.finfo(kind).max
+    return (states.float() / scale).clamp(-largest, largest).to(kind).view(torch.uint8)
+
+
+def _decoded(cached: Tensor, scale: float, name: str) -> Tensor:
+    if cached.dtype != torch.uint8:
+        return cached.float()
+    return cached.view(_FP8_CACHES.get(name, torch.float8_e4m3fn)).float() * scale
 
 
 def cpu_attention_with_kv_cache(
@@ -71,6 +118,9 @@ def cpu_attention_with_kv_cache(
     s_aux: Tensor | None,
     dynamic_causal: Tensor | None,
     scheduler_metadata: Any,
+    k_scale: float,
+    v_scale: float,
+    kv_cache_dtype: str,
     **_: object,
 ) -> None:
     if dynamic_causal is not None:
@@ -81,8 +131,8 @@ def cpu_attention_with_kv_cache(
             continue
         queries, length = query[start:stop].transpose(0, 1).float(), int(seq_lens[row])
         keys, values = (
-            _gather(cache, block_table[row], length, len(queries))
-            for cache in (key_cache, value_cache)
+            _decoded(_gather(cache, block_table[row], length, len(queries)), by, kv_cache_dtype)
+            for cache, by in ((key_cache, k_scale), (value_cache, v_scale))
         )
         scores = queries @ keys.mT * scale
         if softcap:
@@ -119,7 +169,7 @@ def mla_decode_kvcache_cpu(
 ) -> None:
     """Latent attention: all heads share one cached vector, whose first features are the value."""
     for row, length in enumerate(lengths.tolist()):
-        latents = _gather(cache[:, None], table[row], length, heads=1)[0]
+        latents = _gather(cache[:, None], table[row], length, heads=1)[0].float()
         weights = (query[row].float() @ latents.T * scale).softmax(-1)
         output[row] = weights @ latents[:, : output.shape[-1]]
 
@@ -127,7 +177,7 @@ def mla_decode_kvcache_cpu(
 def _gather(cache: Tensor, blocks: Tensor, length: int, heads: int) -> Tensor:
     """One request's cached states, with shared heads repeated: heads x length x features."""
     used = blocks[: -(-length // cache.shape[2])].long()
-    states = cache[used].transpose(0, 1).flatten(1, 2)[:, :length].float()
+    states = cache[used].transpose(0, 1).flatten(1, 2)[:, :length]
     return states.repeat_interleave(heads // len(states), dim=0)
 
 

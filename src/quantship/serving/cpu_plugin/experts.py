@@ -13,6 +13,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_wna16,
 )
 
+from .rounding import Rounding, unpack, unrounded
+
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 _ACTIVATIONS = {
     "silu": functional.silu,
@@ -31,6 +33,10 @@ def install() -> None:
     cpu_moe.CPUUnquantizedExperts = ReferenceExperts
     for loader in (auto_awq, auto_gptq, moe_wna16, compressed_tensors_moe_wna16):
         loader.convert_to_wna16_moe_kernel_format = _dequantize_experts
+    # On a GPU, Humming takes the widths that this refuses. Our kernel never reads the width.
+    compressed_tensors_moe_wna16.make_wna16_moe_quant_config = lambda **given: (
+        int_wna16.make_wna16_moe_quant_config(**given | {"num_bits": 8})
+    )
 
     check = FusedMoEConfig.__post_init__
 
@@ -48,6 +54,11 @@ class ReferenceExperts(cpu_moe.CPUUnquantizedExperts):  # type: ignore[misc]
     """Runs the experts that this rank holds, one at a time, in float32."""
 
     output_alignment = 1
+
+    def __init__(self, moe_config: Any, quant_config: Any) -> None:
+        super().__init__(moe_config, quant_config)
+        self.round_inputs: Rounding = unrounded
+        self.round_inner: Rounding = unrounded
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
@@ -81,10 +92,12 @@ class ReferenceExperts(cpu_moe.CPUUnquantizedExperts):  # type: ignore[misc]
         # With expert parallelism, the map gives -1 for another rank's experts.
         chosen = topk_ids if expert_map is None else expert_map[topk_ids.long()]
         total = torch.zeros_like(output, dtype=torch.float32)
+        inputs = self.round_inputs(hidden_states.float())
         for expert in chosen[chosen >= 0].unique().tolist():
             tokens, choices = (chosen == expert).nonzero(as_tuple=True)
-            inner = _project(hidden_states[tokens], w1, self.w1_bias, expert)
-            result = _project(self._activate(activation, inner), w2, self.w2_bias, expert)
+            inner = _project(inputs[tokens], w1, self.w1_bias, expert)
+            inner = self.round_inner(self._activate(activation, inner))
+            result = _project(inner, w2, self.w2_bias, expert)
             if not apply_router_weight_on_input:  # or else vLLM has scaled the input already
                 result *= topk_weights[tokens, choices, None]
             total.index_add_(0, tokens, result)
@@ -104,36 +117,27 @@ class ReferenceExperts(cpu_moe.CPUUnquantizedExperts):  # type: ignore[misc]
 
 
 def _project(inputs: Tensor, weights: Tensor, biases: Tensor | None, expert: int) -> Tensor:
-    product = functional.linear(inputs.float(), weights[expert].float())
+    product = functional.linear(inputs, weights[expert].float())
     return product if biases is None else product + biases[expert]
 
 
 def _dequantize_experts(*, layer: Any, quant_config: Any, **parts: Any) -> None:
     """Give the layer dense weights, where vLLM would repack them for a kernel."""
     bits = getattr(quant_config, "weight_bits", None) or quant_config.num_bits
-    if 8 % bits:
-        raise NotImplementedError(f"quantship's CPU kernels have no {bits}-bit weights")
     for name in ("w13", "w2"):
         codes, scales, zeros = (parts[name + part] for part in ("", "_scale", "_qzeros"))
         if isinstance(quant_config, auto_awq.AutoAWQConfig):
             codes, scales, zeros = _from_awq(codes), scales.mT, _from_awq(zeros)
         elif zeros is None or isinstance(quant_config, auto_gptq.AutoGPTQConfig):
-            codes, zeros = _unpack(codes, bits), None  # Marlin never reads GPTQ's zero points
+            codes, zeros = unpack(codes, bits), None  # Marlin never reads GPTQ's zero points
         else:
-            codes, zeros = _unpack(codes, bits), _unpack(zeros.mT, bits).mT
+            codes, zeros = unpack(codes, bits), unpack(zeros.mT, bits).mT
         groups = codes.unflatten(-1, (scales.shape[-1], -1)).float()
         groups -= 2 ** (bits - 1) if zeros is None else zeros[..., None]
         setattr(layer, f"{name}_weight", groups.mul_(scales[..., None]).flatten(-2))
 
 
-def _unpack(packed: Tensor, bits: int) -> Tensor:
-    """Unpack the last dimension, whose bytes or words hold their lowest code first."""
-    octets = packed.flatten().view(torch.uint8).view(*packed.shape[:-1], -1, 1)
-    shifted = octets.bitwise_right_shift(torch.arange(0, 8, bits, dtype=torch.uint8))
-    return shifted.bitwise_and((1 << bits) - 1).flatten(-2)
-
-
 def _from_awq(packed: Tensor) -> Tensor:
     """Unpack AWQ's interleaved outputs, and put them before the inputs or groups."""
-    words: Tensor = _unpack(packed, 4).unflatten(-1, (-1, 8))
+    words: Tensor = unpack(packed, 4).unflatten(-1, (-1, 8))
     return words[..., _AWQ_ORDER].flatten(-2).mT

@@ -14,7 +14,7 @@ from quantship.progress import silent
 from quantship.quantization.proof import prove_replay
 
 from support import architectures, models
-from support.steps import run_step
+from support.steps import check_step, run_step
 
 
 def quantize(model, tmp_path):
@@ -82,3 +82,27 @@ def test_a_scale_is_folded_only_where_that_is_exact(tmp_path, model_type, expect
     folds = prove_replay(model, rows, set(model.structure.linears), silent)
     last = lambda name: name.rpartition(".")[2]  # noqa: E731
     assert {last(n): last(fold.name) for n, fold in folds.items() if ".1." in n} == expected
+
+
+@pytest.mark.parametrize(
+    ("model_type", "shared", "unquantized"),
+    [
+        ("glm4_moe", ["shared_experts.gate_proj"], ["gate"]),
+        ("gpt_oss", [], ["router"]),
+        ("llama4", ["shared_expert.gate_proj"], ["router"]),
+        ("qwen3_next", ["shared_expert.gate_proj"], ["gate", "shared_expert_gate"]),
+    ],
+)
+def test_a_mixtures_norm_is_folded_with_all_that_reads_it(
+    tmp_path, model_type, shared, unquantized
+):
+    base = Checkpoint(models.save_model(architectures.tiny_model(model_type), tmp_path))
+    model = StreamedModel(base.dense(), Workspace(torch.device("cpu"), tmp_path))
+    packed = check_step("quantize", base.path, scheme="FP8_DYNAMIC", method="rtn").model.packed
+    folds = prove_replay(model, [TokenRow(tuple(range(5, 21)), "")], packed, silent, packed)
+    mixture = list(model.structure.mixtures)[-1]
+    fold, around = folds[mixture.linears[0]], mixture.name.removesuffix("experts")
+    assert fold.path == "post_attention_layernorm"
+    assert sorted(n for n, _ in fold.unquantized) == [f"{around}{n}.weight" for n in unquantized]
+    readers = [mixture.linears[0], *(around + name for name in shared)]
+    assert [name for name, each in folds.items() if each == fold] == readers

@@ -73,6 +73,12 @@ class Loader:
         dtype = torch.float32 if any(re.search(p, path) for p in wide) else self._empty[path].dtype
         return round_at_random(weight, dtype) if self._unbiased else weight.to(dtype)
 
+    def stored_name(self, path: str) -> str | None:
+        """The tensor that a parameter is a plain copy of, if it is one and is tied to no other."""
+        source, tied = self._sources.parameters.get(path), self._sources.tied
+        is_plain = source and not source.converter and path not in (*tied, *tied.values())
+        return source.stored[0] if source and is_plain else None
+
     def converted(self, path: str, changed: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """A parameter as transformers would make it, if some stored tensors were `changed`."""
 

@@ -1,7 +1,7 @@
 """Quantizing one block: its stages in turn, each on the output of what is already solved."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -20,7 +20,14 @@ from quantship.quantization.export import SolvedBlock
 from quantship.quantization.folds import Fold
 from quantship.quantization.hessian import Sample, Statistics, accumulate
 from quantship.quantization.layers import LayerSolver, Matrices
-from quantship.quantization.smoothing import EXPERT_TOKENS, SAMPLE_TOKENS, scaled, tempered
+from quantship.quantization.smoothing import (
+    EXPERT_ROWS,
+    EXPERT_TOKENS,
+    SAMPLE_TOKENS,
+    Members,
+    scaled,
+    tempered,
+)
 from quantship.quantization.stream import Captured, Stream
 
 
@@ -73,7 +80,7 @@ class BlockSolver:
             for scheme, names in by_scheme.items()
         ]
         fold = self.folds.get(stage.linears[0])
-        if groups[1:] or groups[0].scheme.inputs:
+        if groups[1:] or groups[0].scheme.inputs or (fold and fold.is_shared):
             quantized = self._solve_held(stage, groups, fold)
         else:
             statistics = partial(self._statistics, stage, self.streams[0].capture(stage), None)
@@ -104,7 +111,7 @@ class BlockSolver:
         layers, stream, scaling = self.layers, self.streams[0], None
         inputs, residuals = stream.hold(stage, layers.solver.corrects)
         if fold:
-            scaling = layers.smooth(groups, fold, self._sample(inputs, groups[0].weights[0]))
+            scaling = layers.smooth(groups, fold, self._sample(inputs, groups[0], Batch.tokens))
         quantized, fed = [], []
         for group in groups:
             own = inputs if group is groups[-1] else list(inputs)
@@ -122,11 +129,16 @@ class BlockSolver:
             stream.feed(stage, *each)
         return quantized
 
-    def _sample(self, inputs: Sequence[Activation], weight: torch.Tensor) -> torch.Tensor:
-        """Evenly spaced tokens, as a stack of one. A worker may have none."""
-        every, parts = -(-self._tokens() // SAMPLE_TOKENS), [weight[:, :0].float()]
+    def _sample(
+        self,
+        inputs: Sequence[Activation],
+        reader: Matrices,
+        real: Callable[[Batch, torch.Tensor], torch.Tensor] = lambda _, tokens: tokens,
+    ) -> torch.Tensor:
+        """Evenly spaced tokens of those that are `real`, as a stack of one. There may be none."""
+        every, parts = -(-self._tokens() // SAMPLE_TOKENS), [reader.weights[0][:1, :0].float()]
         for batch, values in zip(self.batches, inputs, strict=True):
-            parts.append(tempered(batch.tokens(values())[None, ::every]) * batch.weight**0.5)
+            parts.append(tempered(real(batch, values())[None, ::every]) * batch.weight**0.5)
         return torch.cat(parts, 1)
 
     def _tokens(self) -> int:
@@ -234,19 +246,26 @@ class BlockSolver:
             )
             for at in shares
         ]
-        fold, scaling, noise = self.folds.get(mixture.name) if which else None, None, None
+        fold = self.folds.get(mixture.name if which else mixture.linears[0])
+        scaling = noise = None
+        members: list[Members] = [each.experts if which else 0 for each in routes]
+        if fold and scheme.inputs and which:
+            tokens = self._sample_experts(inputs[0], routes, whole)
+            pairs = zip(groups, shares, strict=True)
+            scaling = torch.cat([layers.smooth([group], fold, tokens[at]) for group, at in pairs])
+        elif fold and scheme.inputs:
+            # The experts share these inputs, so some rows of each are scored as one matrix.
+            rows = whole[:, :: max(1, whole.shape[1] // EXPERT_ROWS)].flatten(0, 1)[None]
+            joined = replace(groups[0], weights=[rows])
+            scaling = layers.smooth([joined], fold, self._sample(inputs[0], joined))
+            scaling = scaling.expand(len(whole), -1)
         if scheme.inputs:
-            if fold:
-                tokens = self._sample_experts(inputs[0], routes, whole)
-                pairs = zip(groups, shares, strict=True)
-                scaling = torch.cat([layers.smooth([g], fold, tokens[at]) for g, at in pairs])
-            members = [each.experts for each in routes]
             fold, noise = None, layers.round_inputs(groups, inputs[0], scaling, members)
 
         def samples() -> Iterator[tuple[Sample, Routes]]:
-            for batch, each, ours, *exact in zip(self.batches, routes, *inputs, strict=True):
-                values = ours()
-                error = scaled(exact[0](), scaling, each.experts) - values if exact else None
+            for number, (batch, each) in enumerate(zip(self.batches, routes, strict=True)):
+                values, *exact = (stream[number]() for stream in inputs)
+                error = scaled(exact[0], scaling, members[number]) - values if exact else None
                 yield Sample(values, error, weight=batch.weight), each
 
         quantized, solver = torch.empty_like(whole, dtype=layers.model.dtype), layers.solver

@@ -22,7 +22,7 @@ from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.reader import DenseModel
 from quantship.model.batches import Batch, TokenRow, longest_first
 from quantship.model.hardware import fast_float32_products, hardware_for
-from quantship.model.layout import attention_modules
+from quantship.model.layout import attention_modules, cache_readers
 from quantship.model.replay import Replay, State
 from quantship.model.rounding import intercept_cache
 from quantship.model.sizes import table_shape
@@ -80,13 +80,12 @@ class Calibrator:
 
     def proved(self, rows: Sequence[TokenRow], progress: Progress) -> Calibrator:
         """Check the model's structure on a row, and find where scalings may be folded."""
-        method, packed = self.solver.method, self.planned.packed
-        rescales = any(is_rescaled(method, packing.scheme) for packing in self.planned.packings)
-        with explained(self.model.weights.info, "to replay it", DATA_FREE_REMEDY):
-            folds = prove_replay(self.model, rows, packed if rescales else {}, progress)
-        return replace(
-            self, folds=wanted_folds(folds, self.model.weights.info, self.planned, method)
-        )
+        method, packed, source = self.solver.method, self.planned.packed, self.model.weights.info
+        rescaled = [name for name, each in packed.items() if is_rescaled(method, each.scheme)]
+        smoothed = {name for name in rescaled if packed[name].scheme.inputs}
+        with explained(source, "to replay it", DATA_FREE_REMEDY):
+            folds = prove_replay(self.model, rows, packed if rescaled else {}, progress, smoothed)
+        return replace(self, folds=wanted_folds(folds, source, self.planned, method))
 
     def quantize(
         self, rows: Sequence[TokenRow], folder: Path, progress: Progress, walk: str = "blocks"
@@ -171,6 +170,9 @@ class Calibrator:
             raise Float16OverflowError(largest)
         for cache in caches.values():
             solved.rescaled.update(cache.scales(text_config(self.planned.config), solver.team))
+        for name in cache_readers(self.model.weights.info) if self.planned.kv_cache else ():
+            if self.model.structure.block_of(name) == index:  # a shared cache's scales are all 1
+                solved.rescaled.update({f"{name}.{role}_scale": torch.ones(1) for role in "kv"})
         if not solver.team.leads:
             return PackedBlock({}, {}, {})
         return solved.pack(self.planned, model.workspace.hardware)

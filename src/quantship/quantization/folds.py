@@ -4,9 +4,11 @@ That a norm feeds some linears does not make a fold exact: it may feed a router 
 tried, with powers of two, which floating point multiplies exactly.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,6 +31,7 @@ LARGEST_POWER = 6  # large enough to run into any clamp on the way
 TOLERANCE = 1e-5
 
 Changes = dict[nn.Parameter, torch.Tensor]
+Columns = tuple[nn.Parameter, int]  # a weight, and the axis of its inputs
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,13 @@ class Fold:
     path: str
     offset: float = 0.0  # a norm multiplies by this plus its weight
     heads: tuple[int, int] | None = None  # for a linear: the heads that read it, and its own
+    # For a mixture's norm, which all that read it scale alike: the stored name and the path of each
+    # weight that stays in 16 bits, such as the router's.
+    unquantized: tuple[tuple[str, str], ...] | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        return self.unquantized is not None
 
 
 def wanted_folds(
@@ -47,7 +57,7 @@ def wanted_folds(
     """Those of the exact folds that the method asks for, and that the checkpoint can hold."""
     has_latents = planned.kv_cache and text_config(planned.config).get("kv_lora_rank")
     latent = set(attention_modules(source).values()) if has_latents else set()
-    wanted = {}
+    wanted = {key: fold for key, fold in folds.items() if fold.is_shared}
     for stage in (stage for block in structure_of(source).blocks for stage in block.stages):
         key = stage.name if isinstance(stage, Mixture) else stage.linears[0]
         if not (fold := folds.get(key)):
@@ -58,9 +68,8 @@ def wanted_folds(
             continue  # a scale that rows share can undo nothing
         if fold.path.rpartition(".")[0] in latent:
             continue  # it might change what is cached
-        if any(
-            is_rescaled(method, planned.packed[n].scheme) for n in linears if n in planned.packed
-        ):
+        schemes = (planned.packed[name].scheme for name in linears if name in planned.packed)
+        if any(is_rescaled(method, scheme) for scheme in schemes):
             wanted[key] = fold
     return wanted
 
@@ -83,10 +92,14 @@ def undoable(
             stored, limits = stored * feeder.global_scales, torch.finfo(torch.float8_e4m3fn)
         least = power_of_two_above(stored.amax(2) / limits.max).clamp(max=1)
         most = power_of_two_below(stored.amin(2) / limits.smallest_normal).clamp(min=1)
-        divisors = power_of_two_below(divisors * 2**0.5).clamp(least, most)
+        divisors = nearest_powers(divisors).clamp(least, most)
     queries, shared = heads
     own = divisors[:, rows - scaling.shape[1] // queries * shared :].unflatten(1, (shared, 1, -1))
     return own.expand(-1, -1, queries // shared, -1).flatten(1)
+
+
+def nearest_powers(scaling: torch.Tensor) -> torch.Tensor:
+    return power_of_two_below(scaling * 2**0.5)
 
 
 def divide_rows(feeder: PackedWeight, divisors: torch.Tensor, grid: Grid) -> PackedWeight:
@@ -119,12 +132,76 @@ def exact_folds(
             paths = tuple(
                 p for n, p in zip(stage.linears, stage.paths, strict=True) if n in targets
             )
-        readers = [block.get_submodule(path) for path in paths]
+        readers = [_columns(block.get_submodule(path)) for path in paths]
         for fold in _candidates(stage, targets, heads) if readers else ():
             if _is_exact(fold, block.get_submodule(fold.path), readers, run):
                 folds[stage.linears[0]] = fold
                 break
     return folds
+
+
+def mixture_folds(
+    layout: Block,
+    mixture: Mixture,
+    block: nn.Module,
+    run: Callable[[], torch.Tensor],
+    targets: Collection[str],
+    stored_name: Callable[[str], str | None],
+) -> dict[str, Fold]:
+    """The fold into the norm before a mixture, if it is exact, for each stage that reads that norm.
+
+    The router reads it too, and any shared expert. `stored_name` is that of a parameter's tensor.
+    """
+    norm, readers = _norm_and_readers(block, mixture, run)
+    quantized = {
+        path: stage.linears[0]
+        for stage in layout.stages
+        if isinstance(stage, Stage)
+        for at, path in enumerate(stage.paths)
+        if all(n in targets for n in (stage.linears if stage.converted else [stage.linears[at]]))
+    }
+    paths = [path for path in (norm, *readers) if path not in quantized]
+    names = [name for path in paths if (name := stored_name(f"{path}.weight"))]
+    if not norm or len(names) < len(paths):
+        return {}
+    experts = Experts(block.get_submodule(mixture.path), mixture)
+    (parameter, stack), modules = experts.stacks[0], [block.get_submodule(p) for p in readers]
+    columns = [*map(_columns, modules), (getattr(experts.module, parameter), 2 - stack.transposed)]
+    others = tuple(zip(names[1:], paths[1:], strict=True))
+    for offset in (0.0, 1.0):
+        fold = Fold(names[0].removesuffix(".weight"), norm, offset, unquantized=others)
+        if _is_exact(fold, block.get_submodule(norm), columns, run):
+            stages = [quantized[path] for path in readers if path in quantized]
+            return dict.fromkeys([mixture.linears[0], *stages], fold)
+    return {}
+
+
+def _norm_and_readers(
+    block: nn.Module, mixture: Mixture, run: Callable[[], torch.Tensor]
+) -> tuple[str, list[str]]:
+    """The paths of the norm that feeds a mixture, if any, and of the matrices that it feeds."""
+    given: dict[str, torch.Tensor] = {}
+    made: dict[str, torch.Tensor] = {}
+
+    def note(path: str, _: nn.Module, args: tuple[Any, ...], output: object) -> None:
+        for kept, value in ((given, next(iter(args), None)), (made, output)):
+            if isinstance(value, torch.Tensor):
+                kept[path] = value
+
+    def sharing(tensors: Mapping[str, torch.Tensor], one: torch.Tensor, axes: int) -> list[str]:
+        same = (path for path, tensor in tensors.items() if tensor.data_ptr() == one.data_ptr())
+        weights = {path: getattr(block.get_submodule(path), "weight", None) for path in same}
+        return [path for path, weight in weights.items() if getattr(weight, "ndim", 0) == axes]
+
+    with ExitStack() as hooks:
+        for path, module in block.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(note, path)))
+        run()
+    # Llama 4's experts get a copy of what the module around them got.
+    for path in (mixture.path, mixture.path.rpartition(".")[0]):
+        if path in given and (norms := sharing(made, given[path], axes=1)):
+            return norms[0], sharing(given, given[path], axes=2)
+    return "", []
 
 
 def _candidates(stage: Stage, targets: Collection[str], heads: tuple[int, int]) -> Iterator[Fold]:
@@ -136,10 +213,10 @@ def _candidates(stage: Stage, targets: Collection[str], heads: tuple[int, int]) 
 
 
 def _is_exact(
-    fold: Fold, source: nn.Module, readers: Collection[nn.Module], run: Callable[[], torch.Tensor]
+    fold: Fold, source: nn.Module, readers: Sequence[Columns], run: Callable[[], torch.Tensor]
 ) -> bool:
     weight = source.get_parameter("weight")
-    scaling = _powers_of_two(_rows_first(next(iter(readers))).shape[1], weight.device)
+    scaling = _powers_of_two(readers[0][0].shape[readers[0][1]], weight.device)
     plain: Changes = {}
     if fold.heads is None:
         divisors, plain = scaling[0], {weight: torch.full_like(weight, 1 - fold.offset)}
@@ -154,9 +231,10 @@ def _is_exact(
         folded = {weight: weight / (divisors if isinstance(source, Conv1D) else divisors[:, None])}
     if (bias := getattr(source, "bias", None)) is not None:
         folded[bias] = bias / divisors
-    for reader in readers:
-        own = reader.get_parameter("weight")
-        folded[own] = own * (scaling.T if isinstance(reader, Conv1D) else scaling)
+    for own, axis in readers:
+        if own.shape[axis] != scaling.shape[1]:
+            return False
+        folded[own] = (own.movedim(axis, -1) * scaling[0]).movedim(-1, axis)
     with _changed(plain):
         expected = run()
     with _changed(folded):
@@ -178,6 +256,10 @@ def _is_linear_in_up(experts: Experts) -> bool:
         return experts.activate(joined.flatten(1))
 
     return _agree(activated(up / scaling) * scaling, activated(up))
+
+
+def _columns(linear: nn.Module) -> Columns:
+    return linear.get_parameter("weight"), 0 if isinstance(linear, Conv1D) else 1
 
 
 def _rows_first(linear: nn.Module) -> torch.Tensor:

@@ -19,12 +19,12 @@ from quantship.model.structure import Mixture, Stage
 from quantship.model.workspace import Activation
 from quantship.quantization import awq, smoothing
 from quantship.quantization.export import Modules, SolvedBlock, require_finite
-from quantship.quantization.folds import Fold, divide_rows, undoable
+from quantship.quantization.folds import Fold, divide_rows, nearest_powers, undoable
 from quantship.quantization.grid import Grid
 from quantship.quantization.hessian import Statistics, diagonal, mirror
 from quantship.quantization.observers import CacheObserver, input_scale, peak_of
 from quantship.quantization.overflow import Float16OverflowError
-from quantship.quantization.smoothing import scaled
+from quantship.quantization.smoothing import Members, scaled
 from quantship.quantization.solver import Solver, relative_error
 from quantship.quantization.stream import Stream
 
@@ -53,6 +53,7 @@ class LayerSolver:
     solver: Solver
     caches: Mapping[str, CacheObserver]  # by the attention module's path
     solved: SolvedBlock = field(default_factory=SolvedBlock)
+    shared: dict[Fold, torch.Tensor] = field(default_factory=dict)  # scalings, once chosen
 
     def solve(
         self,
@@ -99,16 +100,23 @@ class LayerSolver:
 
     def smooth(self, readers: Sequence[Matrices], fold: Fold, tokens: torch.Tensor) -> torch.Tensor:
         """Choose a stage's scaling on a sample of its inputs, and undo it in what feeds them."""
+        if fold in self.shared:
+            return self.shared[fold]
         weights = [(w, self._grid(each.scheme)) for each in readers for w in each.weights]
         search = partial(smoothing.search_scaling, tokens, weights, self.solver.team)
-        return self._folded(fold, readers[0], search, exactly=True)
+        if fold.unquantized is None:
+            return self._folded(fold, readers[0], search, exactly=True)
+        scaling = self._folded(fold, readers[0], partial(search, undoable=nearest_powers))
+        for name, path in fold.unquantized:  # which a power of two changes by no rounding
+            self.solved.rescaled[name] = self.weights[f"{path}.weight"] * scaling
+        return self.shared.setdefault(fold, scaling)
 
     def round_inputs(
         self,
         readers: Sequence[Matrices],
         inputs: list[Activation],
         scaling: torch.Tensor | None,
-        members: Sequence[torch.Tensor] = (),
+        members: Sequence[Members] = (),
     ) -> torch.Tensor | None:
         """Replace each batch's inputs to linears of one scheme by those that a server multiplies.
 

@@ -21,7 +21,7 @@ from quantship.model.sizes import head_counts
 from quantship.model.streamed import StreamedModel
 from quantship.model.structure import Block, Mixture
 from quantship.progress import Progress
-from quantship.quantization.folds import Fold, exact_folds
+from quantship.quantization.folds import Fold, exact_folds, mixture_folds
 from quantship.quantization.stream import Stream
 
 PROBE_TOKENS = 16
@@ -30,9 +30,16 @@ TOLERANCE = 1e-4  # both sides run the same kernels on the same numbers
 
 
 def prove_replay(
-    model: StreamedModel, rows: Sequence[TokenRow], scaled: Collection[str], progress: Progress
+    model: StreamedModel,
+    rows: Sequence[TokenRow],
+    scaled: Collection[str],
+    progress: Progress,
+    smoothed: Collection[str] = (),
 ) -> dict[str, Fold]:
-    """Stop if the replay is not the model. Give the exact folds for the `scaled` linears."""
+    """Stop if the replay is not the model. Give the exact folds for the `scaled` linears.
+
+    Of experts that are `smoothed`, the inputs may be scaled too, and their router's with them.
+    """
     if model.dtype == torch.float16:  # which might overflow, and loses bits of small numbers
         model = StreamedModel(model.weights, model.workspace, torch.bfloat16)
     longest = max(rows, key=lambda row: len(row.ids))
@@ -49,6 +56,9 @@ def prove_replay(
         def run() -> Any:
             return block(hidden_states.clone(), *args, **kwargs)
 
+        def name_of(path: str) -> str | None:
+            return model.loader.stored_name(f"{layout.path}.{path}")
+
         def all_that_it_gives() -> torch.Tensor:
             """With what it leaves for later blocks, which a fold must not change either."""
             given = [run(), *(dict(kwargs.get(name) or {}) for name in model.structure.shared)]
@@ -58,6 +68,8 @@ def prove_replay(
         if scaled:
             heads = head_counts(model.weights.info)
             folds.update(exact_folds(layout, block, all_that_it_gives, scaled, heads))
+        for mixture in (each for each in layout.mixtures if each.linears[0] in smoothed):
+            folds.update(mixture_folds(layout, mixture, block, all_that_it_gives, scaled, name_of))
         states[:] = _in_stages(Stream(block, model.calls(index, replays, states), space), layout)
         with ExitStack() as stack:
             for mixture in layout.mixtures:

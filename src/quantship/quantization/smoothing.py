@@ -20,13 +20,16 @@ from quantship.quantization.workers import Team
 STRENGTHS = ((0, 0), (0.15, 0.15), (0.3, 0.3), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
 SAMPLE_TOKENS, EXPERT_TOKENS = 2048, 512  # over all the batches: a dense layer's, each expert's
 TOKENS_SCORED = ROWS_SCORED = 128
+EXPERT_ROWS = 32  # of each expert, for a scaling that they all share
 LONGEST_TOKEN = 3  # times the median's length
+
+Members = torch.Tensor | int  # which of a stack each token goes to, or all of them
 
 
 def scaled(
-    values: torch.Tensor, scaling: torch.Tensor | None, members: torch.Tensor | int = 0
+    values: torch.Tensor, scaling: torch.Tensor | None, members: Members = 0
 ) -> torch.Tensor:
-    """Inputs after a fold. `members` says which of the stack each token goes to."""
+    """Inputs as they are once a scaling is folded into what makes them."""
     return values if scaling is None else (values / scaling[members]).to(values.dtype)
 
 

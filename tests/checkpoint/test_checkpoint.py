@@ -89,7 +89,7 @@ def test_a_value_too_large_for_the_output_type_is_refused(sharded, tmp_path):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(bits=st.sampled_from([2, 3, 4, 8]), data=st.data())
+@given(bits=st.integers(2, 8), data=st.data())
 def test_packing_is_a_little_endian_bit_stream(bits, data):
     values = data.draw(st.lists(st.integers(0, 2**bits - 1), min_size=1, max_size=100))
     words = pack_bits(torch.tensor([values]), bits)

@@ -24,7 +24,7 @@ from support.merging import assert_close, load_strictly, merge_live
 from support.steps import check_step, run_step
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-WRITERS = ("auto-gptq", "autoawq", "gptqmodel", "llmcompressor")
+WRITERS = ("auto-gptq", "autoawq", "gptqmodel", "llmcompressor", "modelopt")
 QUANTIZED = sorted(path.name for writer in WRITERS for path in FIXTURES.glob(f"{writer}-*"))
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -42,12 +42,14 @@ def assert_dequantizes(base, tmp_path):
     expected = load_file(base / "expected.safetensors")
     ran = run_step("dequantize", base, tmp_path)
     ours = models.logits(load_strictly(ran.path), expected["ids"])
-    assert (ours - expected["base"]).norm() < 0.003 * expected["base"].norm()
+    # compressed-tensors unpacks FP4 to bfloat16.
+    limit = 0.005 if base.name in ("llmcompressor-nvfp4", "llmcompressor-mixed") else 0.003
+    assert (ours - expected["base"]).norm() < limit * expected["base"].norm()
     return ran
 
 
 def test_every_library_has_fixtures():
-    assert len(QUANTIZED) == 20
+    assert len(QUANTIZED) == 26
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -107,6 +109,8 @@ def test_no_config_is_needed(tmp_path):
             lambda t: t.update({f"{DOWN}.smoothing": torch.ones(2)}),
             "smoothing",
         ),
+        ("modelopt-nvfp4", {}, lambda t: t.pop(f"{DOWN}.weight_scale_2"), "one is missing"),
+        ("llmcompressor-nvfp4", {}, lambda t: t.pop(f"{DOWN}.weight_global_scale"), "missing"),
         ("llmcompressor-int4", {"transform_config": {"u": 1}}, None, "transform_config"),
     ],
 )

@@ -16,14 +16,15 @@ from quantship.system.files import read_json
 Settings = Mapping[str, Any]
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_MIXED = "MIXED_PRECISION"  # each layer then has a `quant_algo` of its own
 _MODELOPT_SCHEMES = {
     "FP8": PRESETS["FP8"],
     "FP8_PER_CHANNEL_PER_TOKEN": PRESETS["FP8_DYNAMIC"],
     "FP8_PB_WO": PRESETS["FP8_BLOCK"],  # vLLM rounds its inputs, in spite of the name
+    "FP8_BLOCK_SCALES": PRESETS["FP8_BLOCK"],
     "NVFP4": PRESETS["NVFP4"],
     "W4A16_NVFP4": PRESETS["NVFP4A16"],
 }
-MODELOPT_ALGORITHMS = (*_MODELOPT_SCHEMES, "MIXED_PRECISION")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,11 @@ class Declared:
 
     settings: Settings  # the config, with any exceptions for this module applied
     scheme: Scheme | None = None  # if the method names number types; GPTQ and AWQ give `bits`
+
+    def __post_init__(self) -> None:
+        for each in filter(None, (self.scheme, self.scheme and self.scheme.inputs)):
+            if each.bits < 1 or any(n < 1 and n != -1 for n in (each.rows, each.group_size)):
+                raise ValueError(f"there is no {each.label}")
 
 
 def read_declaration(folder: Folder, config: Settings) -> dict[str, Any]:
@@ -63,7 +69,7 @@ def by_module(declared: Settings, place: str = "") -> Callable[[str], Declared]:
     with _understood(place):
         method = method_of(declared)
         if method == "modelopt":
-            return _modelopt(declared)
+            return _modelopt(declared, place)
         if declared.get("config_groups"):
             return _config_groups(declared)
         if declared.get("dynamic"):
@@ -106,9 +112,13 @@ def _gptq(declared: Settings) -> Callable[[str], Declared]:
     return lambda module: next((own for matches, own in rules if matches(module)), rest)
 
 
-def _modelopt(declared: Settings) -> Callable[[str], Declared]:
+def _modelopt(declared: Settings, place: str) -> Callable[[str], Declared]:
     def named(settings: Settings) -> Declared:
-        return Declared(declared, _MODELOPT_SCHEMES.get(str(settings.get("quant_algo")).upper()))
+        algorithm = str(settings.get("quant_algo") or _MIXED).upper()
+        if algorithm not in (*_MODELOPT_SCHEMES, _MIXED):  # its tensors may only look familiar
+            remedy = f"Start from a 16-bit model, or from: {', '.join(_MODELOPT_SCHEMES)}."
+            raise refusal(f"quantship cannot read ModelOpt's {algorithm}", place, remedy)
+        return Declared(declared, _MODELOPT_SCHEMES.get(algorithm))
 
     layers = declared.get("quantized_layers") or {}
     kinds = {entry.get("quant_algo"): named(entry) for entry in layers.values()}

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from quantship.checkpoint.conventions import CACHE_PARTS, is_conv1d, is_unbiased
+from quantship.checkpoint.conventions import CACHE_PARTS, is_conv1d, is_unbiased, method_of
 from quantship.checkpoint.declaration import QUANTIZATION_KEYS, declares_kv_cache, read_declaration
 from quantship.checkpoint.folder import CONFIG, MANIFEST, Folder, locate_tensors, side_files
 from quantship.checkpoint.formats import recognize
@@ -184,7 +184,9 @@ def _declared_method(declared: Mapping[str, Any], packings: Iterable[Packing]) -
         # Tools that only do GPTQ list its settings. Our older exports name just the format.
         is_bare = "checkpoint_format" in declared and not {"damp_percent", "meta"} & declared.keys()
         return UNKNOWN if is_bare else "gptq"
-    return UNKNOWN if "compressed-tensors" in formats else "rtn"
+    # Few bits are seldom just rounded, and ModelOpt would have named any other method.
+    is_narrow = not formats.isdisjoint(("compressed-tensors", "fp4"))
+    return UNKNOWN if is_narrow and method_of(declared) != "modelopt" else "rtn"
 
 
 def with_method(model: ModelInfo, method: str) -> ModelInfo:

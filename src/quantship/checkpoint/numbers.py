@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from quantship.system.lazy import torch
 
 EXPONENT_MASK = 0x7F800000  # of a float32
-E8M0_BIAS = 127
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,11 @@ class Minifloat:
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
         """The uint8 codes of float32 values that it holds."""
-        size = values.abs()
-        normal = (size / self.smallest_normal).view(torch.int32) >> (23 - self.mantissa)
-        normal -= (E8M0_BIAS - 1) << self.mantissa
-        subnormal = (size * (2**self.mantissa / self.smallest_normal)).int()
-        codes = normal.where(size >= self.smallest_normal, subnormal).byte()
-        return codes.bitwise_or_((values < 0).byte() << (self.bits - 1))
+        # Scaled so that its subnormals are float16's, a value has its code among the high bits.
+        halves = (values * (2.0**-14 / self.smallest_normal)).half().view(torch.int16)
+        sign = 1 << (self.bits - 1)
+        sizes = (halves >> (10 - self.mantissa)) & (sign - 1)
+        return (sizes | (halves >> (16 - self.bits)) & sign).byte()
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         """The float32 values of uint8 codes."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from quantship.checkpoint.conventions import Config, method_of, text_config
-from quantship.checkpoint.declaration import MODELOPT_ALGORITHMS, Declared, by_module
+from quantship.checkpoint.declaration import Declared, by_module
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import WRITABLE, storage
 from quantship.checkpoint.headers import FLOATS, TensorInfo
@@ -15,7 +15,7 @@ from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import refusal
 from quantship.model.catalog import remembered, structure_of
 from quantship.model.kinds import task_of, text_prefix, text_type
-from quantship.model.layout import attention_modules
+from quantship.model.layout import cache_layout
 from quantship.model.sizes import head_counts, linear_shape
 from quantship.model.stacks import unstacked
 from quantship.system.text import listed
@@ -40,7 +40,9 @@ def describe_from_config(
     dense = replace(model, tensors=tensors, packed={}, warnings=())
     if not model.declared:
         return dense
-    _refuse_unknown(model)
+    if (method := _method(model.declared)) not in _METHODS:
+        cause = f"quantship cannot judge `quant_method: {method}`"
+        raise refusal(cause, remedy=f"It knows {listed(_METHODS, len(_METHODS))}.")
     structure, find = structure_of(dense), by_module(model.declared, model.label)
     chosen = dict.fromkeys(choose(dense) if choose else structure.linears)
     apart = unstacked(dense, [m for m in structure.mixtures if m.expert(0)[0] in chosen])
@@ -50,8 +52,7 @@ def describe_from_config(
             packed[module], parts = found
             del tensors[f"{module}.weight"]
             tensors |= {f"{module}.{part}": info for part, info in parts.items()}
-    for module in attention_modules(dense) if model.kv_cache else ():
-        tensors |= {f"{module}.{role}_scale": TensorInfo(dtype, (1,)) for role in "kv"}
+    tensors |= cache_layout(dense) if model.kv_cache else {}
     return replace(dense, tensors=tensors, packed=packed)
 
 
@@ -105,16 +106,6 @@ def _llama_shapes(model: ModelInfo, model_type: object) -> Iterator[tuple[str, t
 def _method(declared: Config) -> str:
     """The oldest configs, in a file of their own, do not name it."""
     return method_of(declared) or ("gptq" if "desc_act" in declared else "awq")
-
-
-def _refuse_unknown(model: ModelInfo) -> None:
-    method, algorithm = _method(model.declared), model.declared.get("quant_algo")
-    if method not in _METHODS:
-        cause = f"quantship cannot judge `quant_method: {method}`"
-        raise refusal(cause, remedy=f"It knows {listed(_METHODS, len(_METHODS))}.")
-    if method == "modelopt" and algorithm and str(algorithm).upper() not in MODELOPT_ALGORITHMS:
-        cause = f"quantship cannot judge ModelOpt's `quant_algo: {algorithm}`"
-        raise refusal(cause, remedy=f"It knows {listed(MODELOPT_ALGORITHMS, 8)}.")
 
 
 def _stored(

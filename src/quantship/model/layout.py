@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 
-from quantship.checkpoint.conventions import leaf
+from quantship.checkpoint.conventions import leaf, text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import storage
 from quantship.checkpoint.headers import TensorInfo
@@ -43,6 +43,25 @@ def attention_modules(model: ModelInfo) -> dict[str, str]:
         for index, name in enumerate(stage.linears)
         if leaf(name) in _CACHED
     }
+
+
+def cache_readers(model: ModelInfo) -> list[str]:
+    """The attention modules that read another's cache. vLLM does so with scales of their own."""
+    if not text_config(model.config).get("num_kv_shared_layers"):
+        return []
+    linears = (name for block in structure_of(model).blocks for name in plain_linears(block))
+    writers = attention_modules(model)
+    parents = (name.removesuffix(".q_proj") for name in linears if leaf(name) == "q_proj")
+    return [parent for parent in parents if parent not in writers]
+
+
+def cache_layout(dense: ModelInfo) -> dict[str, TensorInfo]:
+    """The tensors that an FP8 cache adds to a model."""
+    modules, scale = (
+        [*attention_modules(dense), *cache_readers(dense)],
+        TensorInfo(dense.dtype, (1,)),
+    )
+    return {f"{module}.{part}": scale for module in modules for part in ("k_scale", "v_scale")}
 
 
 def packed_layout(
@@ -88,11 +107,10 @@ def _cache_scales(dense: ModelInfo, format: str) -> dict[str, TensorInfo]:
     if format != "compressed-tensors":
         cause = f"the {format} format has no place for the KV cache's scales"
         raise refusal(cause, remedy=_USE_COMPRESSED_TENSORS)
-    if not (modules := attention_modules(dense)):
+    if not (scales := cache_layout(dense)):
         cause = f"loaders look for the KV cache's scales beside {listed(_CACHED, 4)}; it has none"
         raise refusal(cause, dense.label, "Remove `kv_cache`.")
-    scale = TensorInfo(dense.dtype, (1,))
-    return {f"{module}.{part}": scale for module in modules for part in ("k_scale", "v_scale")}
+    return scales
 
 
 def _selection(structure: Structure, model_type: str, chosen: Collection[str]) -> Selection:

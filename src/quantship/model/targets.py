@@ -49,7 +49,7 @@ def _shared_scheme(linears: Iterable[str], schemes: Mapping[str, Scheme]) -> Sch
     """vLLM would take one part's scheme for all, and misread the others without a word."""
     objects = {id(scheme): scheme for name in linears if (scheme := schemes.get(name))}
     if len(found := dict.fromkeys(objects.values())) > 1:
-        labels = listed(scheme.label for scheme in found)
+        labels = " and ".join(scheme.label for scheme in found)
         cause = f"vLLM fuses {listed(linears, 3)}, so they cannot be a mix of {labels}"
         raise refusal(cause, remedy="Give them all one scheme.")
     return next(iter(found), None)

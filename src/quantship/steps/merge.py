@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from quantship.checkpoint.conventions import find_embedding_and_head, text_config, tower
-from quantship.checkpoint.description import RESCALING, ModelInfo, as_dense
+from quantship.checkpoint.description import QUANTIZED_WITH, RESCALING, ModelInfo, as_dense
 from quantship.errors import RefusedError, refusal
 from quantship.evaluation.comparison import References
 from quantship.evaluation.pooling import MODULES
@@ -213,9 +213,13 @@ def unrounded(job: Job) -> References:
     fine_tune = base = first.dense()
     all_but_one: list[DenseModel] = []
     was_rescaled = False
-    for maker in makers:
+    merges = [index for index, maker in enumerate(makers) if isinstance(maker.options, Merge)]
+    for index, maker in enumerate(makers[: max(merges, default=-1) + 1]):
         if not isinstance(maker.options, Merge):
-            was_rescaled |= getattr(maker.options, "method", None) in RESCALING
+            if hasattr(maker.options, "method"):  # its output records whether it also smoothed
+                made = makers[index + 1].given.open(job.progress).info
+                methods = (maker.options.method, made.config.get(QUANTIZED_WITH))
+                was_rescaled |= any(method in RESCALING for method in methods)
             continue
         stored = maker.given.open(job.progress)
         fine_tune, base, *all_but_one = (
@@ -236,7 +240,7 @@ def _merges(
 ) -> tuple[Callable[[DenseModel], DenseModel], Callable[[DenseModel], DenseModel]]:
     """Two ways to take weights through a merge: with its adapters, and with only its shapes.
 
-    `unscaled` is what the stored weights were before AWQ, if an earlier step used that.
+    `unscaled` is what the stored weights were before an earlier step rescaled them, if one did.
     """
     from quantship.lora.merging import merged
     from quantship.steps.common.unrounded import channel_scales, edited_at_scale

@@ -15,6 +15,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from quantship.checkpoint import config_groups
+from quantship.checkpoint.bits import join_pairs, split_pairs
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.numbers import FP4 as E2M1
 from quantship.checkpoint.numbers import powers_of_two
@@ -73,7 +74,7 @@ def _octets(parts: Parts) -> torch.Tensor:
 
 def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
     octets, (scales, overall) = _octets(parts), _scales(parts, packing.scheme)
-    codes = torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+    codes = split_pairs(octets, 4)
     zeros = torch.zeros_like(scales, dtype=torch.uint8)
     for_each_row = None if overall is None else overall.repeat(len(codes), 1)
     return PackedWeight(codes, scales, zeros, packing.scheme, global_scales=for_each_row)
@@ -81,21 +82,19 @@ def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
 
 def pairs_by_byte() -> torch.Tensor:
     """The two values that each of the 256 bytes stands for."""
-    octets = torch.arange(256, dtype=torch.uint8)
-    return E2M1.decode(torch.stack([octets & 15, octets >> 4], 1))
+    return E2M1.decode(split_pairs(torch.arange(256, dtype=torch.uint8), 4).view(256, 2))
 
 
 def dequantize(parts: Parts, packing: Packing, note: Note) -> torch.Tensor:
     scales, _ = _scales(parts, packing.scheme)
-    # Looked up as one 64-bit word, a pair takes a third of the time.
-    words = pairs_by_byte().view(torch.int64).flatten()
+    words = pairs_by_byte().view(torch.int64).flatten()  # a pair is looked up as one word
     values = words.index_select(0, _octets(parts).flatten().int()).view(torch.float32)
     return values.view(*scales.shape, -1).mul_(scales[..., None]).flatten(1)
 
 
 def pack(weight: PackedWeight) -> Parts:
     parts = {
-        "weight_packed": weight.codes[..., ::2] | weight.codes[..., 1::2] << 4,
+        "weight_packed": join_pairs(weight.codes, 4),
         "weight_scale": weight.stored_scales(),
     }
     if weight.global_scales is not None:

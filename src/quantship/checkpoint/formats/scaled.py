@@ -15,7 +15,7 @@ from functools import partial
 
 from quantship.checkpoint import config_groups
 from quantship.checkpoint.headers import FLOATS, TensorInfo
-from quantship.checkpoint.numbers import powers_of_two
+from quantship.checkpoint.numbers import MINIFLOATS, powers_of_two
 from quantship.checkpoint.packed import (
     Candidate,
     Note,
@@ -43,7 +43,10 @@ def _recognize(candidate: Candidate, name: str) -> Packing | None:
     shape, dtype, scales = parts["weight"].shape, parts["weight"].dtype, parts[scale]
     if dtype not in ((E4M3, "float8_e5m2") if name == "fp8" else ("int8",)):
         return None
-    if scales.dtype not in (*FLOATS, *_EXPONENTS) or not (block := _block(shape, scales, declared)):
+    # With exponents for scales, an int8 `weight` would be pairs of FP4 values.
+    if scales.dtype not in (*FLOATS, *(_EXPONENTS if name == "fp8" else ())):
+        return None
+    if not (block := _block(shape, scales, declared)):
         return None
     if "weight_zero_point" in parts and parts["weight_zero_point"].count != scales.count:
         return None
@@ -115,15 +118,17 @@ def unpack(parts: Parts, packing: Packing, note: Note) -> PackedWeight:
 
 
 def dequantize(parts: Parts, packing: Packing, note: Note) -> torch.Tensor:
-    inputs, size = packing.shape[1], packing.scheme.group_size
-
-    def spread(values: torch.Tensor) -> torch.Tensor:
-        return values if size == PER_CHANNEL else values.repeat_interleave(size, 1)[:, :inputs]
-
-    weight = parts["weight"].float()
+    (outputs, inputs), size, stored = packing.shape, packing.scheme.group_size, parts["weight"]
+    is_e4m3 = stored.dtype == torch.float8_e4m3fn  # a table is quicker than PyTorch's conversion
+    weight = MINIFLOATS[8].decode(stored.view(torch.uint8)) if is_e4m3 else stored.float()
+    size = inputs if size == PER_CHANNEL else size
+    if spare := -inputs % size:
+        weight = torch.nn.functional.pad(weight, (0, spare))
+    groups = weight.view(outputs, -1, size)
     if "weight_zero_point" in parts:
-        weight -= spread(_for_each_row(parts["weight_zero_point"].float(), packing))
-    return weight.mul_(spread(_scales(parts, packing)))
+        groups -= _for_each_row(parts["weight_zero_point"].float(), packing)[..., None]
+    groups *= _scales(parts, packing)[..., None]
+    return weight[:, :inputs].contiguous()
 
 
 def pack(weight: PackedWeight) -> Parts:

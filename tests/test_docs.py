@@ -95,6 +95,9 @@ def test_every_example_loads_and_fits_the_schema(tmp_path):
     [
         ({"uses": "Quantize", "method": "GPTQ", "calibration": "a", "timeout": "90m"}, True),
         ({"uses": "smoke", "prompts": "Hi", "command": "vllm serve", "retries": "${N}"}, True),
+        ({"uses": "quantize", "scheme": "fp8_dynamic", "kv_cache": "FP8"}, True),
+        ({"uses": "quantize", "overrides": {"match": ["mlp"], "scheme": "W8A16"}}, True),
+        ({"uses": "quantize", "overrides": [{"match": "mlp", "scheme": "auto"}]}, False),
         ({"uses": "quantize", "metod": "gptq"}, False),
         ({"uses": "quantize", "bits": 5}, False),
         ({"uses": "merge"}, False),

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,6 @@ from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_re
 from quantship.model.from_config import describe_from_config
 from quantship.quantization.layout import quantized_layout, written_dtype
 from quantship.serving.advice import Verdict, unknown_verdict, verdict
-from quantship.serving.cache import IGNORED_BY_LATENT_ATTENTION, is_latent
 from quantship.serving.fit import GpuVerdict, gpu_verdict, scheme_name
 from quantship.serving.gpus import support
 from quantship.serving.options import problems_with
@@ -147,16 +146,19 @@ def inspect(
     target: Target | None = None,
 ) -> Inspection:
     """Describe and judge a model. With a `target` that names a GPU, judge it on that too."""
-    folder, warnings, on_gpu = _folder(name), [], None
-    gpu = target.card if target else None
-    scheme = what_if and _scheme(what_if)
+    folder, warnings = _folder(name), []
+    gpu, scheme = target.card if target else None, _scheme(what_if) if what_if else None
+    # All that can be said, if the model itself turns out to be one that cannot be judged.
+    asked = {scheme_name(scheme): support(scheme, gpu)} if scheme and gpu else {}
+    on_gpu = GpuVerdict(gpu, asked, {}) if gpu else None
     if CONFIG in folder.names and not has_weights(folder):
         model = _without_tensors(folder)
         warnings.append("there are no weights here, so only the config's sizes were judged")
     else:
         model = describe(folder)
     model_type, size = str(model.config.get("model_type")), model.size
-    refuse_any(_flag_problems(model, what_if, target))
+    too_long = problems_with(target.serve, model) if target else ()
+    refuse_any(replace(p, place="--max-model-len", remedy="Lower it.") for p in too_long)
     try:
         if not model.tensors and not uncovered_reason(model, rules):
             model = describe_from_config(model, partial(declared_linears, rules=rules))
@@ -191,15 +193,6 @@ def inspect(
         gpu=on_gpu,
         presets={name: support(own, gpu).level for name, own in PRESETS.items()} if gpu else {},
     )
-
-
-def _flag_problems(
-    model: ModelInfo, what_if: WhatIf | None, target: Target | None
-) -> Iterator[Problem]:
-    for problem in problems_with(target.serve, model) if target else ():
-        yield replace(problem, place="--max-model-len", remedy="Lower it.")
-    if what_if and what_if.kv_cache and is_latent(model):
-        yield Problem(IGNORED_BY_LATENT_ATTENTION, "--kv-cache", "Leave it out.")
 
 
 def _folder(name: str) -> Folder:

@@ -165,7 +165,8 @@ def _check_outputs(
     A spec that only converts, and names no target, gets only warnings.
     """
     by_id, target = {step.id: step for step in spec.steps}, spec.target
-    findings = _Findings(problems := [], warnings := [])
+    findings = _Findings()
+    problems, warnings = findings.problems, findings.warnings
     for producer, users in _outputs(spec, producers).items():
         if producer not in models:
             continue

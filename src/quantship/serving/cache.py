@@ -10,7 +10,6 @@ from quantship.model.sizes import head_counts, linear_shape
 from quantship.model.structure import Block
 
 PAGE = 16  # tokens
-IGNORED_BY_LATENT_ATTENTION = "with latent attention, vLLM ignores a checkpoint's FP8 cache"
 _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
 _STATE_COPIES = 2  # prefix caching keeps the one before
 # One block in so many sees the whole context, where an older config does not list each block's.

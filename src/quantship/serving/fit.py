@@ -197,7 +197,7 @@ def _packing_support(
     if found.level == "none":
         return found
     is_gpt_oss = packing.format == "mxfp4"  # which has kernels of its own, all for bfloat16 inputs
-    is_half = _asked_dtype(serve, model.dtype) == "float16"
+    is_half = _asked_dtype(serve, "") == "float16"  # unless asked for, a flag puts it right
     if is_half and (is_gpt_oss or needs_bfloat16(packing.scheme, gpu)):
         return Support("none", "its kernel takes no float16", way_out="dtype: bfloat16")
     if packing.format == "fp8" and QUANTIZED_WITH in model.config:
@@ -228,8 +228,7 @@ def _without_bfloat16(model: ModelInfo, serve: Serve) -> Support | None:
 def _cache_itemsize(model: ModelInfo, serve: Serve) -> int:
     """A flag overrules the checkpoint. Caches of fewer bits than FP8's are counted as that."""
     asked = str(serve.get("kv_cache_dtype", "auto"))
-    is_declared = model.kv_cache and not is_latent(model)  # latent attention heeds only the flag
-    return 2 if asked.endswith("float16") or (asked == "auto" and not is_declared) else 1
+    return 2 if asked.endswith("float16") or (asked == "auto" and not model.kv_cache) else 1
 
 
 def _fit(checker: ShardChecker, cache: Cache | None, gpu: Gpu, ranks: int, serve: Serve) -> Fit:

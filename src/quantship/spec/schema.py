@@ -177,5 +177,7 @@ class _SchemaGenerator(GenerateJsonSchema):
 
 
 def _any_case(*words: object) -> dict[str, Any]:
-    spelled = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in str(w)) for w in words)
+    spelled = (
+        "".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in str(w)) for w in words
+    )
     return {"type": "string", "pattern": rf"^({'|'.join(spelled)})$|\$\{{"}

@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from quantship.errors import RefusedError
-from quantship.serving.gpus import Gpu, find_gpu
+from quantship.serving.gpus import GPUS, Gpu, find_gpu
 from quantship.serving.options import TEMPLATE_KWARGS, checked_option, flags_of
 from quantship.serving.versions import Rules, rules_for
 
@@ -160,7 +160,7 @@ class Target(Options):
     """Where the checkpoint will be served."""
 
     vllm: Annotated[str, AfterValidator(_version)] = "0.35"
-    gpu: Annotated[str, AfterValidator(_gpu)] | None = None
+    gpu: Annotated[str, AfterValidator(_gpu)] | None = Field(None, examples=list(GPUS))
     tensor_parallel: Annotated[
         tuple[PositiveInt, ...],
         Field(min_length=1),

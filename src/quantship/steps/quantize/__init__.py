@@ -77,8 +77,7 @@ def _workers(options: Quantize) -> int | None:
 def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
     structure, asked = structure_of(model), options
     refuse_any(conflicts(asked, model))
-    chosen = best_scheme(asked, model, target) if asked.scheme == AUTO else asked
-    settled = settle(chosen, model, target)
+    settled = (best_scheme if asked.scheme == AUTO else settle)(asked, model, target)
     refuse_what_cannot_run(asked, Trial(settled, target), model)
     options, quantized, inputs = settled.options, settled.layout, {}
     facts = sampling_facts(options.calibration, target) if options.calibration else {}
@@ -137,7 +136,7 @@ def _warnings(
         yield "`method: rtn` does not use `calibration`"
     if _has_unloadable_experts(model) and "experts" in options.skip:
         yield "its experts stay in 16 bits, since vLLM does not load them as integers"
-    if options.newer_options and (thin := list(thin_linears(model))):
+    if options.scheme_options and (thin := list(thin_linears(model))):
         names = listed(dict.fromkeys(map(leaf, thin)))
         yield f"{len(thin)} layers stay in 16 bits, since they are too thin to pack: {names}"
     if model.dtype == "float16" != quantized.dtype:
@@ -159,7 +158,7 @@ def _most_tokens(sampling: Sampling, has_towers: bool) -> int:
 def _memory(options: Quantize, dense: ModelInfo, tokens: int, on_gpu: bool) -> int:
     """Main memory. Activations count until they would go to disk, though a GPU may hold them."""
     streams, itemsize = 1 if _effort(options) == "fast" else 2, 2 if on_gpu else 4
-    block = footprint(dense, streams, itemsize)
+    block = footprint(dense, streams, itemsize, solves=options.method != "rtn")
     each = block.weights if on_gpu else block.working(block.stack_size(CPU_STACK_BYTES))
     each = max(each, embedding_memory(dense, itemsize))
     if _effort(options) == "max":
@@ -195,7 +194,7 @@ def _scheme_text(rule: Quantize | Override) -> str:
 def _option_metrics(options: Quantize) -> dict[str, Any]:
     """The options, as metrics. Those that a spec does not use are absent, and not null."""
     shown = {"method", "format", "bits", "group_size", "symmetric", "engine"}
-    metrics = options.model_dump(mode="json", include=shown | set(options.newer_options))
+    metrics = options.model_dump(mode="json", include=shown | set(options.scheme_options))
     if options.average_bits:  # its layers differ in these, and the average reached is measured
         for name in ("bits", "group_size", "symmetric"):
             del metrics[name]
@@ -239,6 +238,7 @@ def run(options: Quantize, job: Job) -> Outcome:
         journal=job.journal,
         started=started,
         read=_stamps(job, sample) if sample else {},
+        budget=budget,
     )
     done = quantize(request, options.device, _workers(options), job.progress)
     metrics = _option_metrics(options) | ({} if budget else mix_metrics(planned)) | done.metrics

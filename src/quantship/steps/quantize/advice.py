@@ -1,5 +1,6 @@
 """Put a scheme's problems at the line that caused them, with the nearest thing that works."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,8 +10,8 @@ from quantship.errors import OptionProblem, Problem, refuse_any
 from quantship.quantization.layout import overridden
 from quantship.serving.fit import FP8_CACHE, GPU_CODE
 from quantship.steps.common.options import Target
-from quantship.steps.quantize.choosing import Trial, trials_of
-from quantship.steps.quantize.options import AUTO, Override, Quantize, named_schemes
+from quantship.steps.quantize.choosing import Trial, trial_of
+from quantship.steps.quantize.options import AUTO, Override, Quantize, named_schemes, problem_at
 from quantship.steps.quantize.settling import Settled
 
 Place = tuple[str | int, ...]  # of the step, which is (), or of one of its overrides
@@ -32,6 +33,10 @@ def refuse_what_cannot_run(asked: Quantize, trial: Trial, model: ModelInfo) -> N
     settled = trial.settled
     problems = [replace(p, remedy=_misfit_remedy(settled, p.place)) for p in settled.misfits]
     problems += trial.on_gpu.problems if trial.on_gpu else ()
+    cache = trial.target.serve.get("kv_cache_dtype", "auto")
+    if asked.kv_cache and cache not in ("auto", "fp8", "fp8_e4m3"):
+        cause = f"`kv_cache_dtype: {cache}` under `target.serve` would overrule it"
+        problems.append(problem_at(cause, "Leave one of them out.", "kv_cache"))
     refuse_any(advised(problems, asked, settled.options, model, trial.target))
 
 
@@ -44,15 +49,19 @@ def advised(
 ) -> Iterator[Problem]:
     """Yield each problem at its scheme's line. A scheme's last gets the nearest that works."""
     places = [_blamed(problem, settled) for problem in problems]
+    is_auto = asked.scheme == AUTO
     asked = asked.model_copy(update={"skip": settled.skip})
+    if is_auto:
+        asked = asked.with_scheme(str(settled.scheme)).model_copy(update={"method": settled.method})
     for index, (problem, place) in enumerate(zip(problems, places, strict=True)):
         if problem.code == GPU_CODE and problem.message.startswith(FP8_CACHE) and asked.kv_cache:
             yield _at(problem, "Leave `kv_cache` out.", ("kv_cache",))
         elif place is None:
             yield problem
         else:
-            is_last = place not in places[index + 1 :]
-            nearest = _nearest(place, asked, model, target, _SET) if is_last else ""
+            # `auto` has tried the other schemes already.
+            is_due = place not in places[index + 1 :] and not (is_auto and place == ())
+            nearest = _nearest(place, asked, model, target, _SET) if is_due else ""
             # That is said of a checkpoint that is already written.
             is_moot = nearest and problem.remedy.startswith("There is no exact repair")
             remedy = _either(nearest, "" if is_moot else problem.remedy)
@@ -79,12 +88,10 @@ def _at(problem: Problem, remedy: str, option: Place) -> OptionProblem:
 
 def _blamed(problem: Problem, options: Quantize) -> Place | None:
     """Find the scheme that a problem comes from, if it comes from one that the spec names."""
-    if problem.code == GPU_CODE:
-        name = problem.message.partition(" ")[0]
-        return next((at for at, rule in named_schemes(options) if rule.scheme == name), None)
     module = problem.place.rpartition(": ")[2]
-    if "." not in module and problem.code != "format":  # such as heads that do not divide
-        return None
+    if not re.search(r"\.\d+\.", module):  # it is of no layer, so it must name the scheme
+        words = re.findall(r"\w+", problem.message.removeprefix(FP8_CACHE).partition(":")[0])
+        return next((at for at, rule in named_schemes(options) if rule.scheme in words), None)
     if winner := overridden([module], [override.match for override in options.overrides]):
         return "overrides", winner[module]
     return () if options.scheme and not options.average_bits else None
@@ -92,31 +99,30 @@ def _blamed(problem: Problem, options: Quantize) -> Place | None:
 
 def _nearest(place: Place, asked: Quantize, model: ModelInfo, target: Target, how: str) -> str:
     """Word the least change to one scheme that is rid of its problems. Native ones go first."""
-    working = []
+    slower = []
     for words, changed in _changes(place, asked, how):
-        for trial in trials_of([changed], model, target):
-            if any(_blamed(problem, trial.settled.options) == place for problem in trial.obstacles):
-                continue
-            if not trial.on_gpu:
-                return f"{words}, which serves."
-            name = _rule(trial.settled.options, place).scheme
-            if trial.on_gpu.schemes[str(name)].level == "native":
-                return f"{words}, which runs natively on the {target.gpu}."
-            working.append(f"{words}, which runs on the {target.gpu} by a slower fallback.")
-    return working[0] if working else ""
+        if not (trial := trial_of(changed, model, target)):
+            continue
+        if any(_blamed(problem, trial.settled.options) == place for problem in trial.obstacles):
+            continue
+        if not trial.on_gpu:
+            return f"{words} serves."
+        found = trial.on_gpu.schemes.get(str(_rule(changed, place).scheme))
+        if found and found.level == "native":
+            return f"{words} runs natively on the {target.gpu}."
+        slower += [f"{words} runs on the {target.gpu} by a slower fallback."] if found else []
+    return slower[0] if slower else ""
 
 
 def _changes(place: Place, asked: Quantize, how: str) -> Iterator[tuple[str, Quantize]]:
-    if asked.scheme == AUTO:  # which has tried them all, and can be given no other
-        return
     rule = _rule(asked, place)
     if rule.group_size != "auto" or rule.symmetric is False:
         name = "group_size" if rule.group_size != "auto" else "symmetric"
         default = Override.model_fields[name].default
-        yield f"Leave `{name}` out", _changed(asked, place, {name: default})
+        yield f"Leave `{name}` out, and it", _changed(asked, place, {name: default})
     for name in (*_NEAREST.get(str(rule.scheme), ()), *_THEN):
         if name != rule.scheme:
-            yield how.format(name), _changed(asked, place, {"scheme": name})
+            yield f"{how.format(name)}, which", _changed(asked, place, {"scheme": name})
 
 
 def _rule(options: Quantize, place: Place) -> Quantize | Override:

@@ -1,9 +1,11 @@
 """`scheme: auto`: try schemes on the target, and choose the best."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.schemes import PRESETS
@@ -13,6 +15,8 @@ from quantship.serving.gpus import ADA, BLACKWELL, HOPPER, Gpu
 from quantship.steps.common.options import Target
 from quantship.steps.quantize.options import WEIGHT_ONLY_INTEGERS, Quantize, conflicts, problem_at
 from quantship.steps.quantize.settling import Settled, settle
+
+AMPLE_CONTEXT = 32768  # tokens, where the spec asks for no length
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,9 @@ class Trial:
 
     @cached_property
     def on_gpu(self) -> GpuVerdict | None:
-        target, gpu = self.target, self.target.card
-        return gpu and gpu_verdict(self.settled.checker, gpu, target.tensor_parallel, target.serve)
+        if not (gpu := (target := self.target).card):
+            return None
+        return gpu_verdict(self.settled.checker, gpu, target.tensor_parallel, target.serve)
 
     @cached_property
     def obstacles(self) -> list[Problem]:
@@ -38,33 +43,28 @@ class Trial:
         return str(self.settled.options.scheme)
 
 
-def trials_of(every: Iterable[Quantize], model: ModelInfo, target: Target) -> Iterator[Trial]:
-    """Try each set of options that a spec could hold."""
-    for options in every:
-        with suppress(RefusedError):
-            if (options.calibration or options.may_round) and not any(conflicts(options, model)):
-                yield Trial(settle(options, model, target), target)
+def trial_of(options: Quantize, model: ModelInfo, target: Target) -> Trial | None:
+    """Try options, unless a spec that held them would be refused for them alone."""
+    with suppress(RefusedError):
+        if (options.calibration or options.may_round) and not any(conflicts(options, model)):
+            return Trial(settle(options, model, target), target)
+    return None
 
 
-def best_scheme(asked: Quantize, model: ModelInfo, target: Target) -> Quantize:
+def best_scheme(asked: Quantize, model: ModelInfo, target: Target) -> Settled:
     """Settle `scheme: auto`: the first for this GPU that serves at every size, and fits."""
     if not (gpu := target.card):
         remedy = "Add `gpu: NAME` under `target`, such as `gpu: H100`. Or name a scheme."
         raise RefusedError(problem_at("`scheme: auto` needs the target's GPU", remedy, "scheme"))
     if not asked.method and not asked.calibration:
         asked = asked.model_copy(update={"method": "rtn"})
-    merits = _merits(gpu, asked, model)
-    trials: list[Trial] = []
-    # A budget decides the size, and takes for each layer only what suits it.
-    names = list(merits)[: 1 if asked.average_bits else None]
-    for trial in trials_of(map(asked.with_scheme, names), model, target):
-        trials.append(trial)
-        if not _fault(trial):
-            break
-    if not trials:  # the other options are at fault, and settling the first scheme says how
-        return asked.with_scheme(next(iter(merits)))
+    names = list(merits := _merits(gpu, asked, model))
+    # A budget decides the size, and gives each layer only what suits it.
+    trials = _trials(names[:1] if asked.average_bits else names, asked, model, target)
+    if not trials:  # the other options are at fault, and this says how
+        return settle(asked.with_scheme(names[0]), model, target)
     chosen = min(trials, key=_rank)
-    passed_over = trials[: trials.index(chosen)]
+    passed_over = takewhile(lambda trial: trial is not chosen, trials)
     whys = [merits[chosen.name], *(f"Not {t.name}: {_fault(t)}" for t in passed_over)]
     if PRESETS[chosen.name].bits == 4 and not asked.calibration:
         whys.append("With `calibration`, it would lose much less")
@@ -72,7 +72,20 @@ def best_scheme(asked: Quantize, model: ModelInfo, target: Target) -> Quantize:
     if has_groups and chosen.name not in WEIGHT_ONLY_INTEGERS:
         whys.append("`group_size` and `symmetric` do not apply to it")
     reason = f"`auto` chose {chosen.name} for the {gpu.name}: {'. '.join(whys)}."
-    return asked.with_scheme(chosen.name, reason)
+    return replace(chosen.settled, options=chosen.settled.options.with_reason(reason))
+
+
+def _trials(names: Sequence[str], asked: Quantize, model: ModelInfo, target: Target) -> list[Trial]:
+    """Try schemes until one has no fault. After one that only lacks memory, try smaller ones."""
+    trials, too_many_bits = list[Trial](), math.inf
+    for name in names:
+        bits = PRESETS[name].bits + 0.5 * PRESETS[name].has_global_scale
+        if bits < too_many_bits and (trial := trial_of(asked.with_scheme(name), model, target)):
+            trials.append(trial)
+            if not _fault(trial):
+                break
+            too_many_bits = too_many_bits if trial.obstacles else bits
+    return trials
 
 
 def _merits(gpu: Gpu, asked: Quantize, model: ModelInfo) -> dict[str, str]:
@@ -109,13 +122,14 @@ def _fault(trial: Trial) -> str:
 
 
 def _rank(trial: Trial) -> tuple[int, ...]:
-    """Order trials. Where no full context fits, one whose weights fit is as good as another."""
+    """Order trials. Where no full context fits, the first that holds an ample one is the best."""
     fits = trial.on_gpu.fits.values() if trial.on_gpu else ()
-    is_too_large = not all(fit.holds_weights and fit.longest_context != 0 for fit in fits)
+    ample = trial.target.max_model_len or AMPLE_CONTEXT
+    is_cramped = any(fit.fits is False and (fit.longest_context or 0) < ample for fit in fits)
     return (
         bool(trial.settled.misfits),
         bool(trial.on_gpu and trial.on_gpu.problems),
         bool(trial.obstacles),
-        trial.settled.layout.size if is_too_large else 0,
+        trial.settled.layout.size if is_cramped else 0,
         bool(_fault(trial)),
     )

@@ -12,7 +12,6 @@ from quantship.checkpoint.formats import holds
 from quantship.checkpoint.schemes import PRESETS, Scheme
 from quantship.errors import OptionProblem
 from quantship.quantization.engines import ENGINES
-from quantship.serving.cache import IGNORED_BY_LATENT_ATTENTION, is_latent
 from quantship.serving.versions import GROUP_SIZES
 from quantship.steps.common.options import Choice, Device, OneOrMore, Options, invalid
 from quantship.steps.common.sampling import Sampling
@@ -114,8 +113,8 @@ class Quantize(Options):
         return self._reason
 
     @property
-    def newer_options(self) -> list[str]:
-        """Those that it has of the options that only compressed-tensors can hold."""
+    def scheme_options(self) -> list[str]:
+        """The names of those that it has of the options that imply compressed-tensors."""
         names = ("scheme", "overrides", "kv_cache", "average_bits")
         return [name for name in names if getattr(self, name)]
 
@@ -134,13 +133,16 @@ class Quantize(Options):
         if self.average_bits:
             yield ("average_bits",), "`average_bits` measures what each layer costs"
 
-    def with_scheme(self, name: str, reason: str = "") -> "Quantize":
+    def with_scheme(self, name: str) -> "Quantize":
         """The same with another scheme, and without the options that do not apply to that."""
         groups = {"group_size": "auto", "symmetric": None}
         takes_groups = self.average_bits or any(
             scheme in WEIGHT_ONLY_INTEGERS for scheme in (name, *(o.scheme for o in self.overrides))
         )
-        changed = self.model_copy(update={"scheme": name, **({} if takes_groups else groups)})
+        return self.model_copy(update={"scheme": name, **({} if takes_groups else groups)})
+
+    def with_reason(self, reason: str) -> "Quantize":
+        changed = self.model_copy()
         changed._reason = reason
         return changed
 
@@ -168,8 +170,8 @@ def with_defaults(options: Quantize) -> Quantize:
     engine = ENGINES.get(options.engine)
     rounds = options.may_round and not options.calibration
     method = options.method or (engine.method if engine else "rtn" if rounds else "gptq")
-    format = options.format or ("awq" if method == "awq" and options.bits == 4 else "gptq")
-    format = options.format or (COMPRESSED_TENSORS if options.newer_options else format)
+    usual = "awq" if method == "awq" and options.bits == 4 else "gptq"
+    format = options.format or (COMPRESSED_TENSORS if options.scheme_options else usual)
     symmetric = options.symmetric
     if symmetric is None and not options.average_bits:
         is_usual = format == "gptq" or options.bits == 8 or bool(options.scheme)
@@ -201,8 +203,8 @@ def problem_at(cause: str, remedy: str, *option: str | int) -> OptionProblem:
 def conflicts(asked: Quantize, model: ModelInfo) -> Iterator[OptionProblem]:
     """Yield the options that cannot go together, each at the line of the one to change."""
     options = with_defaults(asked)
-    if asked.newer_options:
-        yield from _scheme_conflicts(asked, model)
+    if asked.scheme_options:
+        yield from _scheme_conflicts(asked)
         yield from _group_conflicts(asked)
     else:
         yield from _format_conflicts(options)
@@ -212,11 +214,11 @@ def conflicts(asked: Quantize, model: ModelInfo) -> Iterator[OptionProblem]:
         yield problem_at(cause, "Leave `workers` out.", "workers")
 
 
-def _scheme_conflicts(asked: Quantize, model: ModelInfo) -> Iterator[OptionProblem]:
-    first = asked.newer_options[0]
+def _scheme_conflicts(asked: Quantize) -> Iterator[OptionProblem]:
+    first = asked.scheme_options[0]
     shown = f"`scheme: {asked.scheme}`" if asked.scheme else f"`{first}`"
     as_bits = ""
-    if asked.newer_options == ["scheme"] and asked.scheme in WEIGHT_ONLY_INTEGERS:
+    if asked.scheme_options == ["scheme"] and asked.scheme in WEIGHT_ONLY_INTEGERS:
         as_bits = f" Or write `bits: {PRESETS[asked.scheme].bits}` in place of `scheme`."
     if asked.format not in (None, COMPRESSED_TENSORS):
         cause = f"{shown} is written as compressed-tensors, not in the {asked.format} format"
@@ -233,9 +235,6 @@ def _scheme_conflicts(asked: Quantize, model: ModelInfo) -> Iterator[OptionProbl
         dynamic = " Or use FP8_DYNAMIC, which needs none." if at[-1] == "scheme" else ""
         cause = f"{why}, so it needs calibration data with any method"
         yield problem_at(cause, _ADD_CALIBRATION + dynamic, *at)
-    if asked.kv_cache and is_latent(model):
-        remedy = "Leave `kv_cache` out. `kv_cache_dtype: fp8` under `target.serve` needs no scales."
-        yield problem_at(IGNORED_BY_LATENT_ATTENTION, remedy, "kv_cache")
 
 
 def _group_conflicts(asked: Quantize) -> Iterator[OptionProblem]:

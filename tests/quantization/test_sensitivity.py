@@ -1,6 +1,9 @@
 """The estimate of each unit's cost, against whole models' gradients and measured divergences."""
 
+import runpy
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from quantship.checkpoint.schemes import Scheme, preset
 from quantship.evaluation.kinds import output_of
 from quantship.evaluation.scores import measure, row_results
 from quantship.model.batches import TokenRow, make_batches
+from quantship.model.catalog import structure_of
 from quantship.model.stacks import unstacked_weights
 from quantship.model.streamed import StreamedModel
 from quantship.model.workspace import Workspace
@@ -18,11 +22,11 @@ from quantship.quantization.budget import Candidate, Unit, unit_linears
 from quantship.quantization.gradients import Backward, _direction
 from quantship.quantization.grid import Grid, round_to_nearest
 from quantship.quantization.hessian import Statistics
-from quantship.quantization.ops import TORCH_OPS
+from quantship.quantization.ops import TORCH_OPS, triton_ops
 from quantship.quantization.sensitivity import Meter
 from quantship.quantization.solver import Solver
 
-from support import architectures, models, pooling
+from support import architectures, metered_gpu, models, pooling
 
 CPU, INT6 = torch.device("cpu"), Scheme(6, 32, True)
 
@@ -178,3 +182,28 @@ def test_classifiers_and_embedders_have_their_own_measures(output, tmp_path):
     found = measure(output, ours, theirs)
     truth = found.get("kl") or 1 - found.get("cosine", 1) or (ours - theirs).square().mean().item()
     assert sum(costs) == pytest.approx(truth, rel=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["8B", "30B-A3B"])
+def test_on_a_gpu_it_holds_one_block_and_waits_for_no_batch(shape, tmp_path, monkeypatch):
+    describe = runpy.run_path(Path(__file__).parents[2] / "benchmarks/shapes.py")["describe"]
+    monkeypatch.setattr(torch, "Generator", lambda _: SimpleNamespace(manual_seed=lambda _: None))
+
+    def readings(depth, rows):
+        info = describe(shape, num_hidden_layers=depth, vocab_size=1024)
+        hollow = lambda name: torch.empty(info.tensors[name].shape, dtype=torch.bfloat16)  # noqa: E731
+        found = unit_linears(info, set(structure_of(info).linears))
+        units = [Unit(name, tuple(linears), 0, (Candidate(INT6, 0),)) for name, linears in found]
+        with metered_gpu.Meter(monkeypatch, 79 * 2**30) as meter:
+            workspace = Workspace(metered_gpu.DEVICE, tmp_path)
+            model = StreamedModel(DenseModel(info, hollow), workspace, torch.bfloat16)
+            batches = make_batches([TokenRow((1,) * 1024, "")] * rows, workspace.device, 1024)
+            embed = model.embed
+            model.embed = lambda batches: (embed(batches), meter.take())[0]
+            Meter(model, triton_ops(), torch.bfloat16, True).costs(units, batches, silent)
+            return meter.take()
+
+    small, large = readings(1, 2), readings(3, 3)
+    assert large.peak < 1.1 * small.peak
+    assert large.synchronizations <= 3 * small.synchronizations

@@ -112,7 +112,8 @@ def _measure(
     progress: Progress,
 ) -> Costs:
     device, is_causal = model.workspace.device, model.structure.task == "generate"
-    batches = make_batches(rows, device, batch_tokens, padding=is_causal)
+    quarter = sum(len(row.ids) for row in rows) // 4  # so that each fold has some
+    batches = make_batches(rows, device, min(batch_tokens, quarter), padding=is_causal)
     served = getattr(torch, budget.dense.dtype)
     meter = Meter(model, ops_for(device, model.dtype), served, feeds_back=method != "rtn")
     remedy = "Leave `average_bits` out, and mix schemes with `overrides`."

@@ -3,7 +3,8 @@
 To second order, independent rounding errors e cost half the sum of F e², where F is the diagonal of
 the weights' Fisher matrix: the square of their gradient. Some rows of each linear stand for it all.
 GPTQ passes each column's error on to later ones, so for it the gradient is taken along what is left
-of that error. That differs from unit to unit by as much as one bit's worth.
+of that error. It gains less on new text than on the rows that gave its Hessian, so the batches are
+dealt into two folds, and each is also judged by the other's Hessian.
 """
 
 from collections import defaultdict
@@ -19,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quantship.checkpoint.numbers import FP4, FP8
 from quantship.checkpoint.schemes import Scheme
+from quantship.errors import refusal
 from quantship.model.batches import Batch
 from quantship.model.experts import Experts, as_result, oriented
 from quantship.model.replay import stubbed
@@ -35,6 +37,8 @@ from quantship.quantization.solver import MOST_SHRINKAGE, SAMPLING_SHRINKAGE, SH
 
 ROWS_SAMPLED, EXPERT_ROWS_SAMPLED = 32, 256  # of each linear, and of each stack of experts
 EVEN_SHARE = 0.25  # of the rows, which are drawn whatever the first batch says of them
+FOLDS = 2
+UNSEEN_SHARE = 0.6  # of the cost, which is taken under the other fold's Hessian
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Meter:
             for number, batch in enumerate(batches):
                 with ExitStack() as hooks:
                     for site in sites:
-                        site.watch(batch, hooks)
+                        site.watch(batch, number % FOLDS, hooks)
                     backward.through(index, block, number)
             while sites:
                 for unit, each in sites.pop().costs(self):
@@ -76,15 +80,16 @@ class Meter:
             assert isinstance(stage, Mixture)
             yield _Experts(block, stage, unit, self)
 
-    def errors(
-        self, unit: Unit, probes: Sequence["_Probe"], hessian: Factored | None
-    ) -> torch.Tensor:
+    def errors(self, unit: Unit, probes: Sequence["_Probe"]) -> torch.Tensor:
         """Twice each candidate's cost over all predictions, in weights that read the same input."""
-        weights, fishers = zip(*(probe.sample(hessian) for probe in probes), strict=True)
-        weight, fisher = torch.cat(weights)[None], torch.cat(fishers)
-        importance = torch.ones_like(weight[:, 0]) if self.feeds_back else None
-        if hessian:
-            importance = diagonal(hessian.upper).square().gather(1, hessian.order.argsort())
+        if not all(probe.gradients for probe in probes):
+            if len(unit.candidates) == 1:
+                return torch.zeros(1, dtype=torch.float64)
+            cause = "no gradient reaches it, so `average_bits` cannot tell what it costs"
+            raise refusal(cause, unit.name, "Give it a scheme in `overrides`, or add it to `skip`.")
+        weight = torch.cat([probe.rows for probe in probes])[None]
+        fisher = torch.cat([probe.fisher for probe in probes])
+        importance = probes[0].importance if self.feeds_back else None
         errors = []
         for candidate in unit.candidates:
             grid = Grid(candidate.scheme, self.dtype)
@@ -98,12 +103,15 @@ class _Probe:
     """The gradients of some rows of a stack of weights, and what rounding its inputs would cost."""
 
     def __init__(self, weights: torch.Tensor, unit: Unit) -> None:
-        self.weights, self.gradients = weights, list[torch.Tensor]()  # one for each batch
+        self.weights, self.gradients = weights, list[tuple[int, torch.Tensor]]()  # with their folds
+        self.importance = torch.zeros(1, weights.shape[2], device=weights.device)  # for clipping
+        self._squares = torch.zeros((), device=weights.device)
         zero = torch.zeros((), device=weights.device)
         self.of_inputs = {each.inputs: zero.clone() for each in unit.candidates if each.inputs}
 
     def add(
         self,
+        fold: int,
         inputs: torch.Tensor,
         gradient: torch.Tensor,
         members: torch.Tensor,
@@ -113,22 +121,34 @@ class _Probe:
         if not self.gradients:
             self._draw_rows(gradient, members)
         own = gradient[:, self._rows].where(members[:, None] == self._members, 0)
-        self.gradients.append(own.T.float() @ inputs.float())
+        self.gradients.append((fold, own.T.float() @ inputs.float()))
         if self.of_inputs:
             effect = at_inputs().float()
             for scheme, total in self.of_inputs.items():
                 error = round_inputs(inputs, scheme, _static_scale(inputs, scheme)) - inputs
                 total += (effect * error).square_().sum()
 
-    def sample(self, hessian: Factored | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rows, and their Fisher diagonal times the number of rows that each stands for."""
-        gradients = torch.cat(self.gradients)
+    def weigh(self, hessian: Factored | None, shares: Sequence[float]) -> None:
+        """Add a share of each fold's squared gradients, as they are under a Hessian's feedback."""
+        if not self.gradients:
+            return
+        gradients = torch.cat([each * shares[fold] ** 0.5 for fold, each in self.gradients])
         if hessian:
-            upper, order = hessian.upper[0], hessian.order[0]
+            upper, order, restore = hessian.upper[0], hessian.order[0], hessian.order[0].argsort()
             left = torch.linalg.solve_triangular(upper, gradients.T[order], upper=True)
-            gradients = left.T.mul(upper.diagonal())[:, order.argsort()]
-        fisher = gradients.square().view(len(self.gradients), len(self._rows), -1).sum(0)
-        return self.weights[self._members, self._rows].float(), fisher * self._counts[:, None]
+            gradients = left.T.mul(upper.diagonal())[:, restore]
+        self.importance += upper.diagonal()[restore].square() if hessian else 1
+        by_batch = gradients.square().view(len(self.gradients), len(self._rows), -1)
+        self._squares = self._squares + by_batch.sum(0)
+
+    @property
+    def rows(self) -> torch.Tensor:
+        return self.weights[self._members, self._rows].float()
+
+    @property
+    def fisher(self) -> torch.Tensor:
+        """The rows' Fisher diagonal, times the number of rows that each stands for."""
+        return self._squares * self._counts[:, None]
 
     def _draw_rows(self, gradient: torch.Tensor, members: torch.Tensor) -> None:
         """A few rows cost most of the whole, so each is drawn by how much it seems to."""
@@ -151,25 +171,35 @@ def _static_scale(inputs: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     return FP8.largest * FP4.largest / peak if scheme.has_global_scale else peak / FP8.largest
 
 
-class _Hessian:
-    """The Hessian of an input, if the method uses one."""
+class _Hessians:
+    """Each fold's Hessian of an input, if the method uses one."""
 
-    def __init__(self, weights: torch.Tensor, is_used: bool) -> None:
-        size, self._tokens = weights.shape[2], 0
-        self._sum = torch.zeros(1, size, size, device=weights.device) if is_used else None
+    def __init__(self, is_used: bool) -> None:
+        self._is_used, self._sums, self._tokens = is_used, dict[int, torch.Tensor](), [0] * FOLDS
 
-    def add(self, inputs: torch.Tensor) -> None:
-        if self._sum is not None:
-            add_product(self._sum[0], inputs)
-            self._tokens += len(inputs)
+    def add(self, fold: int, inputs: torch.Tensor) -> None:
+        if not self._is_used:
+            return
+        if fold not in self._sums:
+            self._sums[fold] = torch.zeros(1, *[inputs.shape[1]] * 2, device=inputs.device)
+        add_product(self._sums[fold][0], inputs)
+        self._tokens[fold] += len(inputs)
 
-    def factored(self, name: str) -> Factored | None:
-        """None also if it is not finite. The costs then are not either, which is reported."""
-        if self._sum is None or not diagonal(self._sum).isfinite().all():
-            return None
-        mirror(self._sum)
-        shrinkage = SHRINKAGE + SAMPLING_SHRINKAGE * self._sum.shape[2] / self._tokens
-        return factor(self._sum, [name], min(shrinkage, MOST_SHRINKAGE))
+    def weigh(self, probes: Sequence[_Probe], name: str) -> None:
+        """If they are not finite, nor are the costs, and that is reported."""
+        sums, whole = self._sums, [1.0] * FOLDS
+        if not sums or not torch.stack([*map(diagonal, sums.values())]).isfinite().all():
+            for probe in probes:
+                probe.weigh(None, whole)
+            return
+        for fold, total in sums.items():
+            mirror(total)
+            shrinkage = SHRINKAGE + SAMPLING_SHRINKAGE * total.shape[2] / self._tokens[fold]
+            hessian = factor(total, [name], min(shrinkage, MOST_SHRINKAGE))
+            shares = [1 - UNSEEN_SHARE if own == fold else UNSEEN_SHARE for own in range(FOLDS)]
+            for probe in probes:
+                probe.weigh(hessian, shares if len(sums) == FOLDS else whole)
+            del hessian
 
 
 class _Linears:
@@ -186,19 +216,20 @@ class _Linears:
                 weights = (module.weight.T if isinstance(module, Conv1D) else module.weight)[None]
                 self._probes[unit.name][module] = _Probe(weights, unit)
         self._first = block.get_submodule(stage.paths[0])
-        self._hessian = _Hessian(weights, meter.feeds_back)
+        self._hessians = _Hessians(meter.feeds_back)
 
-    def watch(self, batch: Batch, hooks: ExitStack) -> None:
+    def watch(self, batch: Batch, fold: int, hooks: ExitStack) -> None:
         def note(_: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-            self._hessian.add(batch.tokens(args[0].detach()))
+            self._hessians.add(fold, batch.tokens(args[0].detach()))
 
         def hook(probe: _Probe, _: nn.Module, args: Any, outputs: torch.Tensor) -> None:
-            outputs.register_hook(partial(add, probe, args[0].detach()))
+            if outputs.requires_grad:
+                outputs.register_hook(partial(add, probe, args[0].detach()))
 
         def add(probe: _Probe, inputs: torch.Tensor, gradient: torch.Tensor) -> None:
             inputs, gradient = batch.tokens(inputs), batch.tokens(gradient)
             members = torch.zeros(len(inputs), dtype=torch.long, device=inputs.device)
-            probe.add(inputs, gradient, members, lambda: gradient @ probe.weights[0])
+            probe.add(fold, inputs, gradient, members, lambda: gradient @ probe.weights[0])
 
         hooks.enter_context(self._first.register_forward_pre_hook(note))
         for probes in self._probes.values():
@@ -207,29 +238,31 @@ class _Linears:
 
     def costs(self, meter: Meter) -> Iterator[tuple[Unit, torch.Tensor]]:
         linears = self._stage.linears
-        hessian = self._hessian.factored(linears[0])
+        every = [probe for probes in self._probes.values() for probe in probes.values()]
+        self._hessians.weigh(every, linears[0])
         for name, unit in self._units.items():
             # Where transformers joins linears, their rows cannot be told apart.
             share = len({*linears} & {*unit.linears}) / len(linears) if self._stage.converted else 1
-            yield unit, share * meter.errors(unit, [*self._probes[name].values()], hessian)
+            yield unit, share * meter.errors(unit, [*self._probes[name].values()])
 
 
 class _Experts:
-    """A mixture's two stacks, under watch. All experts' first weights share one Hessian."""
+    """A mixture's two stacks, under watch. All experts' first weights share Hessians."""
 
     def __init__(self, block: nn.Module, mixture: Mixture, unit: Unit, meter: Meter) -> None:
         self._experts, self._unit = Experts(block.get_submodule(mixture.path), mixture), unit
         stacks = (oriented(getattr(self._experts.module, n), s) for n, s in self._experts.stacks)
         self._probes, self._ops = [_Probe(weights, unit) for weights in stacks], meter.ops
-        self._hessian = _Hessian(self._probes[0].weights, meter.feeds_back)
+        self._hessians = _Hessians(meter.feeds_back)
 
-    def watch(self, batch: Batch, hooks: ExitStack) -> None:
+    def watch(self, batch: Batch, fold: int, hooks: ExitStack) -> None:
         def forward(*args: Any, **kwargs: Any) -> torch.Tensor:
             probes, routing = iter(self._probes), self._experts.routing(*args, **kwargs).of(batch)
-            self._hessian.add(routing.inputs.detach().flatten(0, -2))
+            self._hessians.add(fold, routing.inputs.detach().flatten(0, -2))
 
             def linear(*arguments: torch.Tensor) -> Any:
-                return _GroupedLinear.apply(*arguments, next(probes), self._ops)  # type: ignore[no-untyped-call]
+                add = partial(next(probes).add, fold)
+                return _GroupedLinear.apply(*arguments, add, self._ops)  # type: ignore[no-untyped-call]
 
             outputs = replace(self._experts, grouped_linear=linear).forward(routing)
             return as_result(batch.padded(outputs), (*args, *kwargs.values())[0])
@@ -237,9 +270,10 @@ class _Experts:
         hooks.enter_context(stubbed(self._experts.module, forward))
 
     def costs(self, meter: Meter) -> Iterator[tuple[Unit, torch.Tensor]]:
-        hessians = (self._hessian.factored(self._unit.name), None)
-        for probe, hessian in zip(self._probes, hessians, strict=True):
-            yield self._unit, meter.errors(self._unit, [probe], hessian)
+        self._hessians.weigh(self._probes[:1], self._unit.name)
+        self._probes[1].weigh(None, [1.0] * FOLDS)
+        for probe in self._probes:
+            yield self._unit, meter.errors(self._unit, [probe])
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -247,7 +281,7 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, *arguments: Any) -> torch.Tensor:
-        *tensors, context.probe, context.ops = arguments
+        *tensors, context.add, context.ops = arguments
         context.save_for_backward(*tensors)
         outputs: torch.Tensor = context.ops.grouped_linear(*tensors)
         return outputs
@@ -258,5 +292,5 @@ class _GroupedLinear(torch.autograd.Function):
         routes = torch.arange(len(tokens), device=tokens.device)
         at_inputs = context.ops.grouped_linear(gradients[0], weights.mT, routes, offsets)
         members = torch.searchsorted(offsets, routes, right=True) - 1
-        context.probe.add(inputs[tokens], gradients[0], members, lambda: at_inputs)
+        context.add(inputs[tokens], gradients[0], members, lambda: at_inputs)
         return torch.zeros_like(inputs).index_add_(0, tokens, at_inputs), *[None] * 5

@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 WIDTH, WIDEST_CELL = 760, 32
-DECADES = 1.5  # of sensitivity on each side of the median, over which the colour runs
+DECADES = 1  # of sensitivity on each side of the median, over which the colour runs
 Unit = Mapping[str, Any]
 
 
@@ -45,7 +45,13 @@ class Map:
     kinds: list[str]
     cell_width: float
     ticks: range
-    shares: list[Share]
+    shares: list[Share]  # from the fewest bits up
+
+    def colour(self, scheme: str) -> str:
+        """From orange through white to blue, by rank, so that like sizes can be told apart."""
+        rank = [share.scheme for share in self.shares].index(scheme)
+        position = 2 * rank / max(1, len(self.shares) - 1) - 1
+        return f"hsl({28 if position < 0 else 207} 75% {90 - 36 * abs(position):.0f}%)"
 
 
 def mix_map(units: Mapping[str, Unit]) -> Map:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from quantship.checkpoint.reader import Checkpoint
 from quantship.checkpoint.schemes import preset
 from quantship.errors import FailedError, RefusedError
+from quantship.model import workspace
 from quantship.model.batches import TokenRow
 from quantship.model.rounding import round_inputs, with_rounding
 from quantship.model.streamed import StreamedModel
@@ -18,6 +19,7 @@ from quantship.model.workspace import Workspace
 from quantship.progress import silent
 from quantship.quantization import block, calibration, journal, layers, observers, smoothing
 from quantship.quantization.grid import Grid
+from quantship.quantization.memory import footprint
 from quantship.quantization.workers import Team
 
 from support import architectures, models
@@ -116,7 +118,7 @@ def test_the_export_is_served_as_it_was_calibrated(quantize, save, monkeypatch, 
 
 
 @pytest.mark.slow
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(
     ("method", "effort"), [("gptq", "fast"), ("gptq", "max"), ("awq", "fast"), ("awq", "best")]
@@ -124,7 +126,9 @@ def test_the_export_is_served_as_it_was_calibrated(quantize, save, monkeypatch, 
 @pytest.mark.parametrize(
     "scheme", ["W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4", "W4AFP8"]
 )
-def test_every_scheme_is(quantize, save, monkeypatch, family, method, effort, scheme):
+def test_every_scheme_is_served_as_calibrated(
+    quantize, save, monkeypatch, family, method, effort, scheme
+):
     settings = WHOLE_BLOCKS | {"moe_intermediate_size": 256, "num_hidden_layers": 1}
     base = save(with_outliers(models.make_model(family, **settings)), dtype=torch.bfloat16)
     # `max` walks more than once, and the last walk need not be the one that it keeps.
@@ -136,9 +140,9 @@ def test_every_scheme_is(quantize, save, monkeypatch, family, method, effort, sc
 
 
 @pytest.mark.slow
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("model_type", architectures.LISTED)
-def test_every_architecture_is(quantize, save, monkeypatch, model_type):
+def test_every_architecture_is_served_as_calibrated(quantize, save, monkeypatch, model_type):
     model = architectures.tiny_model(model_type)
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):  # a folded one would be rounded to 16 bits
@@ -151,6 +155,7 @@ def test_every_architecture_is(quantize, save, monkeypatch, model_type):
     assert_served_as_calibrated(quantize, monkeypatch, base, **options)
 
 
+@pytest.mark.slow
 def test_linears_that_share_an_input_and_are_not_fused_keep_their_own_schemes(
     quantize, save, monkeypatch
 ):
@@ -272,7 +277,7 @@ def test_the_strength_of_smoothing_follows_the_error():
     tokens, weight = torch.randn(1, 512, 256) * sizes, torch.randn(1, 128, 256)
 
     def strength(scheme):
-        scaling = smoothing.search_scaling(tokens, [(weight, Grid(scheme, torch.float16))], Team())
+        scaling = smoothing.search_scaling(tokens, {Grid(scheme, torch.float16): [weight]}, Team())
         return (scaling.log().std() / sizes.log().std()).item()
 
     balanced, coarse_inputs = preset("W8A8", "float16"), preset("MXFP4", "float16").inputs
@@ -281,6 +286,7 @@ def test_the_strength_of_smoothing_follows_the_error():
     assert strength(replace(balanced, inputs=None, bits=3)) < 0.4
 
 
+@pytest.mark.slow
 def test_smoothing_is_recorded_and_the_originals_adapter_is_refused(quantize, save, tmp_path):
     model = models.make_model(num_hidden_layers=1)
     base = save(model)
@@ -309,6 +315,22 @@ def test_solving_against_rounded_inputs_lowers_the_error(quantize, save, monkeyp
     assert aware < 0.93 * miss(quantize(base, rows, **options), base)
 
 
+@pytest.mark.parametrize(("effort", "streams"), [("fast", 1), ("best", 2)])
+def test_held_inputs_stay_within_the_planned_memory(quantize, save, monkeypatch, effort, streams):
+    base, counted, used = save(models.make_model(num_hidden_layers=1)), Workspace._counted, []
+
+    def noting(self, activation, place, size):
+        used.append(self._room[place] - size)
+        return counted(self, activation, place, size)
+
+    monkeypatch.setattr(Workspace, "_counted", noting)
+    monkeypatch.setattr(workspace, "CPU_BATCH_TOKENS", 32)
+    quantize(base, OTHER_ROWS, scheme="FP8", effort=effort)
+    planned = footprint(Checkpoint(base).info, streams, 4).features_per_token + 2 * 32  # and RoPE's
+    assert 0.75 < (max(used) - min(used)) / (4 * 12 * 32 * planned) < 1.05
+
+
+@pytest.mark.slow
 def test_a_run_resumes_with_its_scales_and_not_under_another_cache(quantize, save, monkeypatch):
     base, solve = save(with_outliers(models.make_model())), block.BlockSolver.solve
     run = partial(quantize, base, scheme="NVFP4", journal=base.with_name("journal"), **FAST)

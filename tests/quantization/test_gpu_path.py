@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,15 +11,17 @@ import pytest
 import torch
 
 from quantship.checkpoint.reader import DenseModel
-from quantship.checkpoint.schemes import Scheme
+from quantship.checkpoint.schemes import Scheme, preset
 from quantship.evaluation import fidelity
 from quantship.model import workspace
 from quantship.model.batches import TokenRow
 from quantship.model.streamed import StreamedModel
 from quantship.quantization.calibration import Calibrator
+from quantship.quantization.folds import Fold
 from quantship.quantization.grid import Grid
 from quantship.quantization.layout import quantized_layout
 from quantship.quantization.memory import footprint
+from quantship.quantization.rescaling import is_rescaled
 from quantship.quantization.solver import Solver
 
 from support.metered_gpu import DEVICE, Meter
@@ -49,15 +52,31 @@ def hollow_model(shape, **changes):
     return DenseModel(info, lambda name: read(info.tensors[name]))
 
 
+def folds_of(structure):
+    """What the proof finds in the first block, had it values to try them on."""
+    (qkv, out, *rest), norm = structure.blocks[0].stages, "post_attention_layernorm"
+    folds = {
+        qkv.linears[0]: Fold(*qkv.norm),
+        out.linears[0]: Fold(*out.feeders[0], heads=(32, 4 if structure.blocks[0].routers else 8)),
+        rest[0].linears[0]: Fold(f"model.layers.0.{norm}", norm),
+    }
+    if rest[1:]:
+        return folds | {rest[1].linears[0]: Fold(*rest[1].feeders[0], heads=(1, 1))}
+    return folds | {rest[0].name: Fold("up_proj", rest[0].path, heads=(1, 1))}
+
+
 @pytest.fixture
 def one_block(monkeypatch, tmp_path):
-    def measure(shape, effort="fast", method="gptq", memory=79 * GIB, **changes):
-        source, scheme = hollow_model(shape, **changes), Scheme(4, 128, symmetric=True)
-        planned = quantized_layout(source.info, "gptq", scheme)
+    def measure(shape, effort="fast", method="gptq", memory=79 * GIB, scheme=None, **changes):
+        source, format = hollow_model(shape, **changes), "compressed-tensors" if scheme else "gptq"
+        scheme = preset(scheme, "bfloat16") if scheme else Scheme(4, 128, symmetric=True)
+        planned = quantized_layout(source.info, format, scheme, kv_cache=bool(scheme.inputs))
         solver = Solver(method, effort, Grid(scheme, getattr(torch, planned.dtype)))
         monkeypatch.setattr(workspace, "available_memory", lambda: 240 * GIB)
         with Meter(monkeypatch, memory) as meter:
             calibrator = Calibrator.on(DEVICE, source, planned, solver, None, tmp_path)
+            if is_rescaled("gptq", scheme):
+                calibrator = replace(calibrator, folds=folds_of(calibrator.model.structure))
             embed = calibrator.model.embed
             calibrator.model.embed = lambda batches: (embed(batches), meter.take())[0]
             block, readings = next(calibrator.blocks(ROWS, NO_JOURNAL)), meter.take()
@@ -94,6 +113,24 @@ def test_a_block_costs_little_more_than_its_arithmetic(one_block, shape, effort,
     assert 0.99 * found.packed <= found.downloaded <= found.packed, "only packed ones come back"
     assert found.synchronizations <= 12
     assert found.launches <= launches
+    assert found.peak <= gib * GIB
+
+
+@pytest.mark.slow
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize(
+    ("shape", "scheme", "effort", "gib"),
+    [
+        ("8B", "W8A8", "best", 32),
+        ("8B", "FP8", "fast", 24),
+        ("30B-A3B", "NVFP4", "fast", 28),
+    ],
+)
+def test_rounded_inputs_and_their_scales_cost_no_second_pass(one_block, shape, scheme, effort, gib):
+    found = one_block(shape, effort, scheme=scheme)
+    assert found.flops.total() <= 1.25 * FLOOR[shape, effort] * TERA
+    assert found.uploaded == found.weights
+    assert found.synchronizations <= 24
     assert found.peak <= gib * GIB
 
 

@@ -84,6 +84,8 @@ def test_a_scale_is_folded_only_where_that_is_exact(tmp_path, model_type, expect
     assert {last(n): last(fold.name) for n, fold in folds.items() if ".1." in n} == expected
 
 
+@pytest.mark.slow
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("model_type", "shared", "unquantized"),
     [

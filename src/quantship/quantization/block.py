@@ -26,6 +26,7 @@ from quantship.quantization.smoothing import (
     SAMPLE_TOKENS,
     Members,
     scaled,
+    scattered,
     tempered,
 )
 from quantship.quantization.stream import Captured, Stream
@@ -135,15 +136,20 @@ class BlockSolver:
         reader: Matrices,
         real: Callable[[Batch, torch.Tensor], torch.Tensor] = lambda _, tokens: tokens,
     ) -> torch.Tensor:
-        """Evenly spaced tokens of those that are `real`, as a stack of one. There may be none."""
-        every, parts = -(-self._tokens() // SAMPLE_TOKENS), [reader.weights[0][:1, :0].float()]
+        """Some of the tokens that are `real`, as a stack of one. A worker may have none."""
+        parts = [reader.weights[0][:1, :0].float()]
         for batch, values in zip(self.batches, inputs, strict=True):
-            parts.append(tempered(real(batch, values())[None, ::every]) * batch.weight**0.5)
+            tokens = scattered(real(batch, values()), self._share(SAMPLE_TOKENS, batch))
+            parts.append(tempered(tokens[None]) * batch.weight**0.5)
         return torch.cat(parts, 1)
 
     def _tokens(self) -> int:
         """About how many all the workers have."""
         return self.layers.solver.team.size * sum(batch.ids.numel() for batch in self.batches)
+
+    def _share(self, count: int, batch: Batch) -> int:
+        """A batch's part of so many tokens."""
+        return -(-count * batch.ids.numel() // self._tokens())
 
     def _statistics(
         self,
@@ -229,7 +235,7 @@ class BlockSolver:
         mixture, (parameter, stack), layers = experts.mixture, experts.stacks[which], self.layers
         whole = oriented(layers.weights[f"{mixture.path}.{parameter}"], stack)
         scheme = self.planned.packed[f"{mixture.name}.0.{stack.linears[0]}"].scheme
-        shares = [
+        stacks = [
             slice(first, min(first + self.stack_size, len(whole)))
             for first in range(0, len(whole), self.stack_size)
         ]
@@ -244,14 +250,14 @@ class BlockSolver:
                 split_rows(whole[at], stack, axis=1),
                 self.fishers.get(mixture.name) if which else None,
             )
-            for at in shares
+            for at in stacks
         ]
         fold = self.folds.get(mixture.name if which else mixture.linears[0])
         scaling = noise = None
         members: list[Members] = [each.experts if which else 0 for each in routes]
         if fold and scheme.inputs and which:
             tokens = self._sample_experts(inputs[0], routes, whole)
-            pairs = zip(groups, shares, strict=True)
+            pairs = zip(groups, stacks, strict=True)
             scaling = torch.cat([layers.smooth([group], fold, tokens[at]) for group, at in pairs])
         elif fold and scheme.inputs:
             # The experts share these inputs, so some rows of each are scored as one matrix.
@@ -269,7 +275,7 @@ class BlockSolver:
                 yield Sample(values, error, weight=batch.weight), each
 
         quantized, solver = torch.empty_like(whole, dtype=layers.model.dtype), layers.solver
-        for group, at in zip(groups, shares, strict=True):
+        for group, at in zip(groups, stacks, strict=True):
             statistics = partial(
                 accumulate_experts, samples(), experts=at, corrects=solver.corrects, ops=solver.ops
             )
@@ -283,12 +289,11 @@ class BlockSolver:
         self, inputs: Sequence[Activation], routes: Sequence[Routes], weights: torch.Tensor
     ) -> torch.Tensor:
         """As many of each expert's tokens, weighted as the router weights them."""
-        parts, total = [weights[:, :0].float()], self._tokens()
+        parts = [weights[:, :0].float()]
         for batch, values, each in zip(self.batches, inputs, routes, strict=True):
-            taken = sample_routes(each, -(-EXPERT_TOKENS * batch.ids.numel() // total))
-            parts.append(
-                tempered(values()[taken]) * each.shares[taken][..., None] * batch.weight**0.5
-            )
+            taken = sample_routes(each, self._share(EXPERT_TOKENS, batch))
+            shares = each.shares[taken] * batch.weight**0.5
+            parts.append(tempered(values()[taken]) * shares[..., None])
         return torch.cat(parts, 1)
 
 

@@ -142,7 +142,7 @@ def _attempt(
         blocks = run_engine(method, source, rows, planned, str(device), scratch, progress)
         done = export(source, blocks, planned, output, progress)
     elif method == "rtn" and not _has_static_scales(planned):
-        done = round_model(source, planned, device, output, progress)
+        done = round_model(source, planned, device, output, progress) if team.leads else Exported()
     else:
         # These load transformers' models, which takes seconds.
         from quantship.quantization.calibration import Calibrator

@@ -28,7 +28,7 @@ from quantship.quantization.smoothing import Members, scaled
 from quantship.quantization.solver import Solver, relative_error
 from quantship.quantization.stream import Stream
 
-NOISE_STEP = 4  # one token in so many shows how much of a channel is rounding noise
+NOISE_STEP = 7  # one token in so many shows how much of a channel is rounding noise
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class LayerSolver:
         """Choose a stage's scaling on a sample of its inputs, and undo it in what feeds them."""
         if fold in self.shared:
             return self.shared[fold]
-        weights = [(w, self._grid(each.scheme)) for each in readers for w in each.weights]
+        weights = {self._grid(each.scheme): each.weights for each in readers}
         search = partial(smoothing.search_scaling, tokens, weights, self.solver.team)
         if fold.unquantized is None:
             return self._folded(fold, readers[0], search, exactly=True)

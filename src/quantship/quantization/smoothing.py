@@ -5,7 +5,7 @@ Each candidate is scored by rounding a few tokens and a few rows, so the scaling
 Hessian of the rounded inputs is summed. Everything is a stack, and a scaling is stack x inputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -19,9 +19,10 @@ from quantship.quantization.workers import Team
 # The powers of a channel's inputs and of its weights. The first is no scaling at all.
 STRENGTHS = ((0, 0), (0.15, 0.15), (0.3, 0.3), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
 SAMPLE_TOKENS, EXPERT_TOKENS = 2048, 512  # over all the batches: a dense layer's, each expert's
-TOKENS_SCORED = ROWS_SCORED = 128
+TOKENS_SCORED = ROWS_SCORED = 64
 EXPERT_ROWS = 32  # of each expert, for a scaling that they all share
 LONGEST_TOKEN = 3  # times the median's length
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples' fractions are spread evenly, with no period
 
 Members = torch.Tensor | int  # which of a stack each token goes to, or all of them
 
@@ -33,6 +34,14 @@ def scaled(
     return values if scaling is None else (values / scaling[members]).to(values.dtype)
 
 
+def scattered(tokens: torch.Tensor, count: int) -> torch.Tensor:
+    """At most `count` tokens. A fixed stride might take every row's first, which is unusual."""
+    if (total := tokens.shape[-2]) <= count:
+        return tokens
+    steps = torch.arange(1, count + 1, device=tokens.device, dtype=torch.float64)
+    return tokens.index_select(-2, (steps * GOLDEN_RATIO % 1 * total).long())
+
+
 def tempered(tokens: torch.Tensor) -> torch.Tensor:
     """Tokens with the longest cut short. Otherwise an attention sink would decide the scaling."""
     lengths = torch.linalg.vector_norm(tokens, dim=-1, keepdim=True, dtype=torch.float32)
@@ -42,42 +51,36 @@ def tempered(tokens: torch.Tensor) -> torch.Tensor:
 
 def search_scaling(
     tokens: torch.Tensor,
-    readers: Sequence[tuple[torch.Tensor, Grid]],
+    readers: Mapping[Grid, Sequence[torch.Tensor]],
     team: Team,
     tie: Tie = lambda values: values,
     undoable: Tie = lambda scaling: scaling,
 ) -> torch.Tensor:
     """The factor for each input channel with which rounding inputs and weights costs the least.
 
-    `tokens` is this worker's sample, and `readers` are the weights that multiply it.
+    `tokens` is this worker's sample, and `readers` are the weights that multiply it, by their grid.
     """
     # The fourth power lies between the peak, which sets the step, and the energy, which it costs.
-    team.sum(moments := tokens.double().square_().square_().sum(1))
-    activity = relative(tie(moments).pow(0.25).float())
-    energy = torch.stack(
-        [torch.linalg.vector_norm(w, dim=1, dtype=torch.float32) for w, _ in readers]
-    )
-    size = relative(tie(energy.square().sum(0)).sqrt())
+    team.sum(moments := tokens.square().square_().sum(1))
+    activity = relative(tie(moments).pow(0.25))
+    weights = [weight for each in readers.values() for weight in each]
+    norms = [torch.linalg.vector_norm(w, dim=1, dtype=torch.float32) for w in weights]
+    size = relative(tie(torch.stack(norms).square().sum(0)).sqrt())
     candidates = [undoable(centred(activity**a / size**b)) for a, b in STRENGTHS]
-    scalings, few = (
-        team.agreed(torch.stack(candidates)),
-        _spaced(tokens, TOKENS_SCORED // team.size),
-    )
+    scalings = team.agreed(torch.stack(candidates))
+
+    few = scattered(tokens, -(-TOKENS_SCORED // team.size))
+    every = max(1, sum(weight.shape[1] for weight in weights) // ROWS_SCORED)
     costs = scalings.new_zeros(scalings.shape[:2])
-    for weight, grid in readers if tokens.shape[1] else ():
-        rows = _spaced(weight, ROWS_SCORED).float()
+    for grid, each in readers.items() if few.numel() else ():
+        rows = torch.cat([weight[:, ::every] for weight in each], 1).float()
         exact = few @ rows.mT
         for cost, scaling in zip(costs, scalings[:, :, None], strict=True):
             rounded = round_to_nearest(rows * scaling, grid).dequantize()
-            miss = _rounded(few / scaling, grid.scheme) @ rounded.mT - exact
-            cost += miss.square().mean((1, 2)) * weight.shape[1]
+            cost += (_rounded(few / scaling, grid.scheme) @ rounded.mT - exact).square().sum((1, 2))
     team.sum(costs)
     best = costs.nan_to_num(torch.inf).argmin(0)
     return scalings.take_along_dim(best[None, :, None], 0)[0]
-
-
-def _spaced(stack: torch.Tensor, count: int) -> torch.Tensor:
-    return stack[:, :: max(1, stack.shape[1] // max(1, count))]
 
 
 def _rounded(tokens: torch.Tensor, scheme: Scheme) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 A linear is solved on inputs that have passed through the already quantized linears before it.
 To get them, the block runs until that linear is called and is then stopped. Finished sublayers
-are replaced by their recorded output, so no product is ever computed twice.
+are replaced by their recorded output, so no product is ever computed twice. Inputs that a server
+would round are held, and the linear is fed the rounded ones when the block runs on.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -70,6 +71,8 @@ class Stream:
             inputs.append(self._pending.pop() if stage.ends else store(captured.inputs))
             if residual and captured.residual is not None:
                 residuals.append(store(captured.residual))
+        if stage.ends:
+            self._stop_feeding(stage.ends)
         return inputs, residuals
 
     def feed(self, stage: Stage, paths: Sequence[str], inputs: list[Activation]) -> None:
@@ -92,7 +95,7 @@ class Stream:
             for number, inputs in enumerate(outputs):
                 outputs[number] = self._workspace.store(last(inputs()))
         self._finished[stage.ends] = outputs
-        self._fed = {path: x for path, x in self._fed.items() if not within(path, stage.ends.path)}
+        self._stop_feeding(stage.ends)
 
     def finish_with(self, mixture: Mixture, outputs: Iterable[torch.Tensor]) -> None:
         """Record the experts' output for each batch, which was computed elsewhere."""
@@ -107,6 +110,9 @@ class Stream:
         self._finished.clear()
         self._fed.clear()
         return states
+
+    def _stop_feeding(self, done: Sublayer) -> None:
+        self._fed = {path: x for path, x in self._fed.items() if not within(path, done.path)}
 
     def _run_until(self, stage: Stage | Mixture, number: int) -> Captured:
         residuals: list[torch.Tensor] = []

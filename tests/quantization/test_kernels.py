@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from quantship.checkpoint.schemes import Scheme
+from quantship.checkpoint.schemes import Scheme, preset
 from quantship.quantization import gptq, kernels, ops
 from quantship.quantization.grid import Grid
 from quantship.quantization.hessian import factor
@@ -25,11 +25,18 @@ def assert_the_kernels_match_pytorch(device, dtypes):
     for dtype in dtypes:
         assert ops.checked_triton_ops(device, dtype) == ops.triton_ops()
     torch.manual_seed(0)
-    weight, inputs = torch.randn(2, 40, 96, device=device), torch.randn(2, 200, 96, device=device)
-    hessian = factor(inputs.cumsum(2).mT @ inputs.cumsum(2), "ab")
-    for scheme in (Scheme(4, 32, False), Scheme(8, -1, True)):
+    weight, inputs = torch.randn(2, 24, 96, device=device), torch.randn(2, 200, 96, device=device)
+    products = inputs.cumsum(2).mT @ inputs.cumsum(2)
+    for scheme, columns, rounds in [
+        (Scheme(4, 32, False), 96, 1),
+        (Scheme(8, -1, True), 32, 1),
+        (preset("NVFP4", "bfloat16"), 32, 1),
+        (preset("FP8_DYNAMIC", "bfloat16"), 32, 0),
+    ]:
+        grid = Grid(scheme, torch.bfloat16)
+        hessian = factor(products[:, :columns, :columns], "ab", 0, gptq.solved_together(grid, 32))
         found, expected = (
-            gptq.solve(weight, hessian, Grid(scheme, torch.bfloat16), 1, each)
+            gptq.solve(weight[..., :columns], hessian, grid, rounds, each)
             for each in (ops.triton_ops(), ops.TORCH_OPS)
         )
         assert (found.codes == expected.codes).float().mean() > 0.98

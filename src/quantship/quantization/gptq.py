@@ -9,7 +9,7 @@ Matrices here are transposed, so that a column is contiguous.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -80,9 +80,8 @@ def solve(
         _descend(columns, hessian.matrix)
 
     steps = ordered.sub_(columns.error).div_(take_rows(columns.scales, columns.groups))
-    levels = grid.levels.place_(steps, take_rows(columns.zeros, columns.groups))
-    packed = grid.pack(levels, columns.scales.mT, zeros)
-    return replace(packed, codes=take_rows(packed.codes, restore).mT.contiguous())
+    codes = grid.levels.encode_(steps, take_rows(columns.zeros, columns.groups))
+    return grid.pack(take_rows(codes, restore).mT.contiguous(), columns.scales.mT, zeros)
 
 
 def _scale_chooser(columns: _Columns, importance: torch.Tensor) -> Rescale:

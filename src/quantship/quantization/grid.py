@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from quantship.quantization.ops import TORCH_OPS, Ops
 CANDIDATES = 8  # scales that are tried for each group
 CLIPPING_STEP = 0.03  # for integers, each candidate's range is so much narrower than the last
 MXFP4_REACH = 7.25  # with no search, it is better to clip from here to 6 than to double the scale
+SHORT_GROUP = 32  # below this, a CPU finds the largest of integers faster than that of floats
 SMALLEST_SCALE = 2.0**-24  # float16's, so that an all-zero group divides safely
 # A global scale leaves room for a group's largest weight to take this level, and not the top one.
 LOWEST_PEAK_LEVEL = 4
@@ -39,7 +41,7 @@ class Grid:
     def levels(self) -> Levels:
         return levels_of(self.scheme)
 
-    @property
+    @cached_property
     def global_scales(self) -> torch.Tensor | None:
         """NVFP4's, for each row. As a power of two it is exact however a server applies it."""
         if not self.scheme.has_global_scale:
@@ -51,7 +53,7 @@ class Grid:
     @property
     def has_e4m3_ratios(self) -> bool:
         """Whether the server rounds each scale to e4m3, in units of its row's largest over 448."""
-        return self.scheme.preset == "W4AFP8"
+        return self.scheme.type == "int" and self.scheme.preset == "W4AFP8"
 
     @property
     def can_refit(self) -> bool:
@@ -101,8 +103,7 @@ class Grid:
             return power_of_two_below(scales * 2**0.5)
         return scales.to(self.dtype).to(getattr(torch, self.scheme.scale_dtype)).float()
 
-    def pack(self, levels: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> PackedWeight:
-        codes = self.levels.encode(levels)
+    def pack(self, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> PackedWeight:
         return PackedWeight(codes, scales, zeros.byte(), self.scheme, None, self.global_scales)
 
 
@@ -180,8 +181,8 @@ def round_to_nearest(
 ) -> PackedWeight:
     grid = grid.shared_by(weight)
     scales, zeros = fit_grid(weight, grid, importance, ops)
-    levels = grid.levels.place_(grid.grouped(weight) / scales[..., None], zeros[..., None])
-    return grid.pack(levels.flatten(-2)[..., : weight.shape[-1]], scales, zeros)
+    codes = grid.levels.encode_(grid.grouped(weight) / scales[..., None], zeros[..., None])
+    return grid.pack(codes.flatten(-2)[..., : weight.shape[-1]], scales, zeros)
 
 
 def join_rows(parts: Sequence[PackedWeight]) -> PackedWeight:
@@ -202,8 +203,11 @@ def _range(weight: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor
 
 
 def _sizes(weight: torch.Tensor, grid: Grid) -> torch.Tensor:
-    """The size of each group's largest weight. For short groups, integers' maximum is quicker."""
-    return grid.grouped(weight).abs().view(torch.int32).amax(-1).view(torch.float32)
+    """The size of each group's largest weight."""
+    groups = grid.grouped(weight).float()
+    if groups.shape[-1] >= SHORT_GROUP:
+        return torch.maximum(groups.amax(-1), -groups.amin(-1))
+    return groups.abs().view(torch.int32).amax(-1).view(torch.float32)
 
 
 def _shared(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:

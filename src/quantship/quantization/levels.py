@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from quantship.checkpoint.numbers import EXPONENT_MASK, MINIFLOATS, Minifloat
+from quantship.checkpoint.numbers import EXPONENT_MASK, FP8, MINIFLOATS, Minifloat
 from quantship.checkpoint.schemes import Scheme
 
 # float32 has no fractions from here on, so adding this rounds. `torch.round` would wake every
@@ -24,11 +24,9 @@ class Integers:
     def nearest(self, values: torch.Tensor) -> torch.Tensor:
         return values.round().clamp_(0, self.top)
 
-    def place_(self, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
-        """Turn distances from the zero points into the nearest levels, in place."""
-        return steps.round_().add_(zeros).clamp_(0, self.top)
-
-    def encode(self, levels: torch.Tensor) -> torch.Tensor:
+    def encode_(self, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+        """The nearest codes to these distances from the zero points, which it overwrites."""
+        levels = steps.round_().add_(zeros).clamp_(0, self.top)
         return levels.short().byte()  # which is quicker than in one step
 
     def rounder(self, like: torch.Tensor) -> Rounder:
@@ -55,11 +53,11 @@ class Floats:
     def nearest(self, values: torch.Tensor) -> torch.Tensor:
         return self._round_(values.clamp(-self.top, self.top))
 
-    def place_(self, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
-        return self._round_(steps.clamp_(-self.top, self.top))
-
-    def encode(self, levels: torch.Tensor) -> torch.Tensor:
-        return self.number.encode(levels)
+    def encode_(self, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
+        steps.clamp_(-self.top, self.top)
+        if self.number == FP8:  # PyTorch has this type, and rounds to it in one pass
+            return steps.to(torch.float8_e4m3fn).view(torch.uint8)
+        return self.number.encode(self._round_(steps))
 
     def rounder(self, like: torch.Tensor) -> Rounder:
         mask, top = like.new_full((), EXPONENT_MASK, dtype=torch.int32), self.top

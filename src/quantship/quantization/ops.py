@@ -186,9 +186,10 @@ def trial(ops: Ops, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[
     feedback = torch.eye(columns, device=device).roll(1, 1) * draw(-1, 2, 2, columns, columns)
     feedback[:, 0] = draw(-2, 3, 2, columns)
     base, groups = draw(-24, 24, 2, columns, 40) / 8, draw(0, 3, 2, columns).long()
-    for levels in types:
-        targets = base + 2**-13  # which keeps every target off a tie
-        yield "sweep", ops.sweep(targets, base, feedback, groups, *grid(levels, 2, 3, 40))
+    for count, levels in zip((columns, 6, 6), types, strict=True):
+        panel = base[:, :count], feedback[:, :count, :count], groups[:, :count]
+        targets = panel[0] + 2**-13  # which keeps every target off a tie
+        yield "sweep", ops.sweep(targets, *panel, *grid(levels, 2, 3, 40))
 
     inputs, others = (draw(-1, 2, 90, 136).to(dtype) for _ in range(2))
     tokens, shares = draw(0, 90, 200).long(), 2 ** draw(-1, 1, 200)

@@ -19,7 +19,7 @@ from quantship.progress import Progress
 from quantship.quantization.export import Exported, planned_loader, require_finite
 from quantship.quantization.grid import Grid, join_rows, round_to_nearest
 
-WEIGHTS_FOR_EACH_THREAD = 1 << 17  # that are rounded at once, so that they stay in its cache
+WEIGHTS_FOR_EACH_THREAD = 1 << 18  # that are rounded at once, so that they stay in its cache
 WEIGHTS_ON_A_GPU = 1 << 26
 ROWS_SCORED = 32  # of each layer, for its reported error
 
@@ -42,9 +42,9 @@ def round_model(
     def round_unit(modules: Sequence[str]) -> None:
         weights = list(map(load, modules))
         grids = _sharing(weights, [Grid(planned.packed[m].scheme, dtype) for m in modules])
-        for module, weight, grid in zip(modules, weights, grids, strict=True):
-            packed = _round_in_pieces(weight, grid)
-            errors[module] = _relative_error(weight, packed)
+        for module, grid in zip(modules, grids, strict=True):
+            packed = _round_in_pieces(weights[0], grid)
+            errors[module] = _relative_error(weights.pop(0), packed)
             parts = WRITABLE[planned.packed[module].format].pack(packed)
             ready.update((f"{module}.{part}", tensor) for part, tensor in parts.items())
 

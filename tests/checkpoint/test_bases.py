@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
+from quantship.model.from_config import describe_from_config
 
-from support import models
+from support import architectures, models
 from support.merging import assert_close, load_strictly
 from support.schemes import WHOLE_BLOCKS, write_quantized
 from support.steps import check_step, run_step
@@ -27,6 +29,11 @@ def copy_of(name, tmp_path):
 
 def labels(model):
     return {name.split(".")[3]: packing.scheme.label for name, packing in model.packed.items()}
+
+
+def assert_implied_by_its_config(model):
+    implied = describe_from_config(replace(model, tensors={}, packed={}))
+    assert implied.packed == model.packed
 
 
 @pytest.mark.parametrize("keeps", ["config.json", "hf_quant_config.json"])
@@ -47,6 +54,7 @@ def test_modelopt_is_known_by_either_config(tmp_path, name, attention, mlp, kv_c
     model = Checkpoint(base).info
     assert labels(model) == {"self_attn": attention, "mlp": mlp}
     assert (model.kv_cache, model.warnings, model.rescaled_by) == (kv_cache, (), None)
+    assert_implied_by_its_config(model)
 
 
 def test_modelopts_scales_are_given_as_compressed_tensors_has_them():
@@ -63,6 +71,13 @@ def test_a_file_of_modelopts_that_another_tool_carried_along_is_ignored(tmp_path
     shutil.copy(FIXTURES / "modelopt-fp8" / "hf_quant_config.json", base)
     model = Checkpoint(base).info
     assert (set(labels(model).values()), model.warnings, model.kv_cache) == ({"MXFP4"}, (), False)
+
+
+def test_align_keeps_the_file_that_alone_declares_a_checkpoint(tmp_path):
+    base = copy_of("modelopt-nvfp4", tmp_path)
+    models.edit_json(base / "config.json", quantization_config=None)
+    aligned = Checkpoint(run_step("align", base, tmp_path).path).info
+    assert (aligned.packed, aligned.warnings) == (Checkpoint(base).info.packed, ())
 
 
 def test_another_of_modelopts_algorithms_is_refused(tmp_path):
@@ -127,6 +142,7 @@ def test_official_fp8(tmp_path, block, scale_dtype, static, name):
     weights = official(tmp_path / "base", model, block, scale_dtype, static)
     base = Checkpoint(tmp_path / "base")
     assert (set(labels(base.info).values()), base.notes) == ({name}, [])
+    assert_implied_by_its_config(base.info)
     written = Checkpoint(run_step("dequantize", base.path, tmp_path).path)
     assert written.info.tensors.keys() == model.state_dict().keys()
     for name, weight in weights.items():
@@ -134,6 +150,43 @@ def test_official_fp8(tmp_path, block, scale_dtype, static, name):
     whole = base.parts(f"{ATTENTION}.q_proj")  # transformers cannot read a short block
     theirs = Fp8Dequantize(None)._dequantize_one(*[*whole.values()][:2], torch.float32)
     assert torch.equal(theirs, weights[f"{ATTENTION}.q_proj.weight"])
+
+
+@pytest.mark.slow
+def test_official_fp8_experts_that_stay_in_their_stacks(tmp_path):
+    """As Qwen3-VL's are published, with the inputs first."""
+    model = architectures.tiny_model("qwen3_vl_moe", moe_intermediate_size=384)
+    base, weights = models.save_model(model, tmp_path / "base", torch.bfloat16), {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            stack = model.get_parameter(name).detach().float().mT.contiguous()
+            scales = 2.0 ** torch.randint(
+                -10, -6, (4, stack.shape[1] // 128, stack.shape[2] // 128)
+            )
+            codes = (stack / scales.kron(torch.ones(1, 128, 128))).to(torch.float8_e4m3fn)
+            tensors |= {name: codes, f"{name}_scale_inv": scales}
+            weights[name] = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+
+    models.edit_tensors(base / "model.safetensors", quantize)
+    declared = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128] * 2,
+    }
+    models.edit_json(base / "config.json", quantization_config=declared)
+    stored = Checkpoint(base)
+    assert {(p.scheme.label, p.shape) for p in stored.info.packings} == {("FP8_BLOCK", (128, 384))}
+    assert not stored.notes
+    written = run_step("dequantize", base, tmp_path).path
+    loaded = load_strictly(written, type(model))
+    assert weights
+    for name, stack in weights.items():
+        assert torch.equal(loaded.get_parameter(name), stack.mT), name
+    export = run_step("quantize", base, tmp_path, method="rtn", scheme="W8A16").path
+    last = Checkpoint(export).dense().load(f"{name.rpartition('.')[0]}.3.down_proj.weight")
+    expected = weights[f"{name.rpartition('.')[0]}.down_proj"][3].T
+    assert (last - expected).norm() < 0.02 * expected.norm()
 
 
 def test_fp4_pairs_under_the_fp8_method_are_not_taken_for_int8(tmp_path):

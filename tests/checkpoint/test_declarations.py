@@ -111,6 +111,7 @@ def test_a_checkpoint_that_quantizes_only_its_cache_is_sound_and_can_be_made_pla
     model = replace(LLAMA, tensors=tensors, declared=full.declared | {"config_groups": {}})
     assert len(full.cache_scales) == 2 * 12
     assert read_back(model) == ({}, ())
+    assert "no tensor is quantized" in read_back(model, full.declared)[1][0]
     assert model.kv_cache
     assert as_dense(model, "float16").tensors == LLAMA.tensors
 

@@ -1,11 +1,14 @@
 """gpt-oss's MXFP4 files as a base, against transformers' own dequantization."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
+from quantship.model.from_config import describe_from_config
 
 from support import models
 from support.merging import assert_close, load_strictly
@@ -34,6 +37,12 @@ def test_every_tensor_is_the_one_that_transformers_reads(base, tmp_path):
     for name, tensor in theirs.items():
         assert torch.equal(dense.load(name), tensor), name
         assert torch.equal(written[name], tensor.float()), name
+
+
+def test_its_config_alone_implies_its_tensors(base):
+    stored = Checkpoint(base).info
+    implied = describe_from_config(replace(stored, tensors={}, packed={}))
+    assert (implied.tensors, implied.packed) == (stored.tensors, stored.packed)
 
 
 def test_an_adapter_on_its_experts_merges(base, tmp_path):

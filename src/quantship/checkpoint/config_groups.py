@@ -52,7 +52,8 @@ def _group(scheme: Scheme, targets: list[str], is_alone: bool) -> Group:
 
 
 def _arguments(scheme: Scheme, row: str = "channel") -> dict[str, Any]:
-    found = {"type": scheme.type, "num_bits": scheme.bits, "symmetric": scheme.symmetric}
+    found: dict[str, Any] = {"type": scheme.type, "num_bits": scheme.bits}
+    found |= {"symmetric": scheme.symmetric}
     if scheme.rows == EVERY_ROW:
         found |= {"strategy": "tensor"}
     elif scheme.rows > 1:

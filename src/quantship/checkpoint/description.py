@@ -11,9 +11,16 @@ from typing import Any
 
 from quantship.checkpoint.conventions import CACHE_PARTS, is_conv1d, is_unbiased, method_of
 from quantship.checkpoint.declaration import QUANTIZATION_KEYS, declares_kv_cache, read_declaration
-from quantship.checkpoint.folder import CONFIG, MANIFEST, Folder, locate_tensors, side_files
+from quantship.checkpoint.folder import (
+    CONFIG,
+    MANIFEST,
+    MODELOPT_CONFIG,
+    Folder,
+    locate_tensors,
+    side_files,
+)
 from quantship.checkpoint.formats import recognize
-from quantship.checkpoint.formats.mxfp4 import MXFP4, dense_stacks
+from quantship.checkpoint.formats.stacked import dense_stacks
 from quantship.checkpoint.headers import FLOATS, StoredTensor, TensorInfo
 from quantship.checkpoint.packed import Packing
 from quantship.errors import refusal
@@ -136,6 +143,8 @@ def describe(folder: Folder, stored: Mapping[str, StoredTensor] | None = None) -
     declared = read_declaration(folder, config)
     packed, warnings = recognize(tensors, declared, peek, folder.label)
     carried = {name: folder.path / name for name in side_files(folder)}
+    if method_of(declared) == "modelopt" and MODELOPT_CONFIG in folder.names:
+        carried[MODELOPT_CONFIG] = folder.path / MODELOPT_CONFIG  # until it is dequantized
     logged = (_published_method(folder) if packed else None) or _recipe_method(folder, declared)
     model = ModelInfo(folder.label, config, tensors, carried, packed, warnings)
     return replace(model, declared=declared, logged_method=logged)
@@ -210,7 +219,7 @@ def _unpacked(model: ModelInfo, dtype: str) -> ModelInfo:
     for module, packing in model.packed.items():
         for part in packing.parts:
             del tensors[f"{module}.{part}"]
-        if packing.format == MXFP4.name:
+        if packing.is_stacked:
             tensors |= dense_stacks(module, model.tensors, dtype)
             continue
         shape = packing.shape[::-1] if is_conv1d(model.config, module) else packing.shape
@@ -228,7 +237,8 @@ def _unpacked(model: ModelInfo, dtype: str) -> ModelInfo:
     if model.rescaled_by or model.has_awq_format:
         config[DEQUANTIZED_FROM] = model.rescaled_by or AWQ_FORMAT
     dense = replace(model, config=config, tensors=tensors, packed={}, warnings=())
-    return replace(dense, declared={}, logged_method=None)
+    carried = {name: path for name, path in model.side_files.items() if name != MODELOPT_CONFIG}
+    return replace(dense, side_files=carried, declared={}, logged_method=None)
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

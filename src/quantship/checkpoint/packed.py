@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from quantship.checkpoint.conventions import method_of
@@ -33,6 +34,11 @@ class Packing:
     scheme: Scheme
     parts: tuple[str, ...]
     variant: str = ""  # the format's own dialect, such as `gemv` or `modelopt`
+
+    @cached_property
+    def is_stacked(self) -> bool:
+        """Whether the module holds all of a block's experts. Its shape is then their output's."""
+        return any(part.startswith("down_proj") for part in self.parts)
 
 
 @dataclass(frozen=True)

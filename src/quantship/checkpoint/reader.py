@@ -10,7 +10,7 @@ from quantship.checkpoint.conventions import is_conv1d, is_unbiased
 from quantship.checkpoint.description import ModelInfo, as_dense, describe
 from quantship.checkpoint.folder import local_folder, locate_tensors
 from quantship.checkpoint.formats import FORMATS
-from quantship.checkpoint.formats.mxfp4 import MXFP4, STACKS
+from quantship.checkpoint.formats.stacked import STACKS, dequantize_stack
 from quantship.checkpoint.headers import StoredTensor, damaged
 from quantship.checkpoint.packed import INPUT_SCALES
 from quantship.checkpoint.schemes import Scheme
@@ -99,9 +99,8 @@ class Checkpoint:
     def _load_dense(self, name: str) -> torch.Tensor:
         module, _, part = name.rpartition(".")
         packing = self.info.packed.get(module)
-        if packing and packing.format == MXFP4.name and part in STACKS:
-            stack = {piece: self.read(f"{name}_{piece}") for piece in ("blocks", "scales")}
-            return MXFP4.dequantize(stack, packing, self.note)
+        if packing and packing.is_stacked and part in STACKS:
+            return dequantize_stack(name, packing, self.read, self.note)
         if not packing or part != "weight":
             return self.read(name)
         try:

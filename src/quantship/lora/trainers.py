@@ -27,7 +27,7 @@ _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*")
 _HUB_CACHE = re.compile(r"models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})$")
 _MODELSCOPE_CACHE = re.compile(r"modelscope/(?:hub/)?(?:models/)?([\w.-]+)/([\w.-]+)$")
-_QUANTIZED_NAME = re.compile(r"gptq|bnb|int[48]|[48]-?bit|fp8|w[48]a(8|16)", re.IGNORECASE)
+_QUANTIZED_NAME = re.compile(r"gptq|bnb|int[48]|[48]-?bit|fp[48]|w[48]a(4|8|16)", re.IGNORECASE)
 
 _SUFFIXES = ("jsonl", "json", "csv", "parquet", "txt")
 _TRAINING_KEYS = ("dataset", "custom_train_dataset_path", "train_file")

@@ -8,7 +8,8 @@ from functools import cache
 from quantship.checkpoint.conventions import Config, method_of, text_config
 from quantship.checkpoint.declaration import Declared, by_module
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.formats import WRITABLE, storage
+from quantship.checkpoint.formats import WRITABLE, recognize, storage
+from quantship.checkpoint.formats.stacked import mxfp4_layout
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import VARIANTS, Packing
 from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
@@ -23,6 +24,15 @@ from quantship.system.text import listed
 # Their shapes are worked out here, which spares the commonest models the import of torch.
 _LLAMA_SHAPED = ("llama", "mistral", "qwen2")
 _METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "bitsandbytes")
+# What other tools call compressed-tensors' parts. Official FP8 renames only blocks' scales.
+_PART_NAMES = {
+    "official": {"weight_scale": "weight_scale_inv"},
+    "modelopt": {
+        "weight_packed": "weight",
+        "weight_global_scale": "weight_scale_2",
+        "input_global_scale": "input_scale",
+    },
+}
 _SIZES = "num_hidden_layers num_attention_heads hidden_size intermediate_size vocab_size".split()
 
 
@@ -40,9 +50,11 @@ def describe_from_config(
     dense = replace(model, tensors=tensors, packed={}, warnings=())
     if not model.declared:
         return dense
-    if (method := _method(model.declared)) not in _METHODS:
+    if (method := _method(model.declared)) == "mxfp4":
+        return _with_mxfp4_stacks(dense)
+    if method not in _METHODS:
         cause = f"quantship cannot judge `quant_method: {method}`"
-        raise refusal(cause, remedy=f"It knows {listed(_METHODS, len(_METHODS))}.")
+        raise refusal(cause, remedy=f"It knows {', '.join(_METHODS)} and mxfp4.")
     structure, find = structure_of(dense), by_module(model.declared, model.label)
     chosen = dict.fromkeys(choose(dense) if choose else structure.linears)
     apart = unstacked(dense, [m for m in structure.mixtures if m.expert(0)[0] in chosen])
@@ -53,6 +65,16 @@ def describe_from_config(
             del tensors[f"{module}.weight"]
             tensors |= {f"{module}.{part}": info for part, info in parts.items()}
     tensors |= cache_layout(dense) if model.kv_cache else {}
+    return replace(dense, tensors=tensors, packed=packed)
+
+
+def _with_mxfp4_stacks(dense: ModelInfo) -> ModelInfo:
+    """gpt-oss packs its stacks of experts, and nothing else."""
+    tensors = dict(dense.tensors)
+    for mixture in structure_of(dense).mixtures:
+        for name in (stack.tensor for stack in mixture.stacks if stack.part == "weight"):
+            tensors |= mxfp4_layout(name, tensors.pop(name).shape)
+    packed, _ = recognize(tensors, dense.declared, lambda name: b"", dense.label)
     return replace(dense, tensors=tensors, packed=packed)
 
 
@@ -117,7 +139,9 @@ def _stored(
     (format, scheme, variant), (outputs, inputs) = found, shape
     parts = {"weight": TensorInfo("uint8", (outputs * inputs * scheme.bits // 8,))}
     if format in WRITABLE:
-        parts = dict(WRITABLE[format].layout(outputs, inputs, scheme))
+        names = _PART_NAMES.get(variant, {}) if variant != "official" or scheme.rows > 1 else {}
+        layout = WRITABLE[format].layout(outputs, inputs, scheme)
+        parts = {names.get(part, part): info for part, info in layout.items()}
     if (declared.settings.get("weights") or {}).get("actorder") in ("group", "dynamic", True):
         parts["weight_g_idx"] = TensorInfo("int32", (inputs,))
     return Packing(format, shape, scheme, tuple(parts), variant), parts

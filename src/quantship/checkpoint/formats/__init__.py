@@ -14,8 +14,8 @@ from quantship.checkpoint.formats.bitsandbytes import BITSANDBYTES
 from quantship.checkpoint.formats.compressed_tensors import COMPRESSED_TENSORS
 from quantship.checkpoint.formats.fp4 import FP4
 from quantship.checkpoint.formats.gptq import GPTQ
-from quantship.checkpoint.formats.mxfp4 import MXFP4
 from quantship.checkpoint.formats.scaled import FP8, INT8
+from quantship.checkpoint.formats.stacked import MXFP4
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import INPUT_SCALES, Candidate, Format, Packing, WritableFormat
 from quantship.checkpoint.schemes import Scheme
@@ -78,7 +78,8 @@ def recognize(
     # object, which is far quicker to hash by its id.
     seen: dict[object, Packing] = {}
     looks_packed: dict[object, bool] = {}
-    find_declared, warnings = by_module(declared, place), []
+    warnings: list[str] = []
+    find_declared = by_module(declared, place)
     for module, parts in modules.items():
         kind = (module.translate(_NO_DIGITS), module[-1:], *parts, *map(id, parts.values()))
         if kind not in looks_packed:
@@ -95,7 +96,8 @@ def recognize(
                 raise RefusedError(*problems) from None
             warnings += _disagreements(packing, own)
         packed[module] = packing
-    if declared and not packed and not declares_kv_cache(declared):
+    has_schemes = declared.get("config_groups") or declared.get("quant_algo")
+    if declared and not packed and (has_schemes or not declares_kv_cache(declared)):
         method = declared.get("quant_method") or "a"
         warnings.append(f"the config declares {method} quantization, but no tensor is quantized")
     return packed, tuple(dict.fromkeys(warnings))

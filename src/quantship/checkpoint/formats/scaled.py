@@ -11,9 +11,9 @@ Official FP8 and ModelOpt store the same under other names and shapes, which we 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from quantship.checkpoint import config_groups
+from quantship.checkpoint.formats.stacked import recognize_fp8
 from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.numbers import MINIFLOATS, powers_of_two
 from quantship.checkpoint.packed import (
@@ -159,7 +159,7 @@ def layout(outputs: int, inputs: int, scheme: Scheme) -> dict[str, TensorInfo]:
 FP8 = WritableFormat(
     name="fp8",
     methods=("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"),
-    recognize=partial(_recognize, name="fp8"),
+    recognize=lambda candidate: _recognize(candidate, "fp8") or recognize_fp8(candidate),
     dequantize=dequantize,
     bits=(8,),
     unpack=unpack,
@@ -169,5 +169,8 @@ FP8 = WritableFormat(
     output_axis=0,
 )
 INT8 = replace(
-    FP8, name="int8", methods=("compressed-tensors",), recognize=partial(_recognize, name="int8")
+    FP8,
+    name="int8",
+    methods=("compressed-tensors",),
+    recognize=lambda candidate: _recognize(candidate, "int8"),
 )

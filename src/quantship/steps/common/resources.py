@@ -14,8 +14,8 @@ INTERPRETER_BYTES = 600 * 2**20  # Python with torch loaded
 
 def tensor_memory(model: ModelInfo) -> int:
     """The memory of a step that holds a few float32 copies of one tensor."""
-    # Not by way of `as_dense`, which takes a second for a large mixture. MXFP4 packs whole stacks.
-    is_stacked = any(packing.format == "mxfp4" for packing in model.packings)
+    # Not by way of `as_dense`, which takes a second for a large mixture.
+    is_stacked = any(packing.is_stacked for packing in model.packings)
     tensors = (as_dense(model, model.dtype) if is_stacked else model).tensors
     unpacked = (math.prod(packing.shape) for packing in model.packings)
     largest = max([max(tensor.count for tensor in tensors.values()), *unpacked])

@@ -25,7 +25,7 @@ from support import models
 from support.architectures import LISTED, SHARED, tiny_model
 from support.hollow import write_hollow
 from support.project import PUBLISH, ROUND
-from support.random_models import described
+from support.random_models import declaring, described
 from support.steps import run_step
 
 AWQ = WhatIf("awq", 4, 128)
@@ -37,13 +37,6 @@ def packed(dense, format="gptq", skip=(), symmetric=True):
 
 def codes(model, ranks=1):
     return {problem.code for problem in verdict(ShardChecker(model, CURRENT), ranks).problems}
-
-
-def declaring(model, **changes):
-    declared = {**model.declared, **changes}
-    return replace(
-        model, declared=declared, config={**model.config, "quantization_config": declared}
-    )
 
 
 def quantize_check(model, ranks=1, **options):

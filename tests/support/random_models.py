@@ -1,6 +1,8 @@
 """Descriptions of models of each covered type, with seeded sizes, schemes and mistakes."""
 
+import copy
 import json
+import re
 from dataclasses import replace
 
 import transformers
@@ -8,10 +10,11 @@ import transformers
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.formats import OUTPUT_FORMATS, WRITABLE
 from quantship.checkpoint.headers import TensorInfo
-from quantship.checkpoint.schemes import Scheme
+from quantship.checkpoint.schemes import PRESETS, Scheme, preset
 from quantship.model.catalog import structure_of
 from quantship.model.from_config import describe_from_config
-from quantship.model.layout import is_thin, packed_layout
+from quantship.model.fusion import fused
+from quantship.model.layout import attention_modules, is_thin, packed_layout
 from quantship.model.sizes import linear_shape
 from quantship.model.stacks import unstacked
 from quantship.serving.architectures import ARCHITECTURES
@@ -38,6 +41,16 @@ MISTAKES = {
     ],
     "awq": [{"modules_to_not_convert": ["mlp.gate"]}, *[{"modules_to_not_convert": []}] * 2],
     "compressed-tensors": [{"ignore": ["lm_head"]}, {"ignore": ["lm_head", "re:.*o_proj"]}],
+}
+_OFFICIAL = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+PUBLISHED = {
+    "blocks": _OFFICIAL | {"weight_block_size": [128, 128]},
+    "dynamic": _OFFICIAL,
+    "static": _OFFICIAL | {"activation_scheme": "static"},
+    **{
+        algorithm: {"quant_method": "modelopt", "quant_algo": algorithm}
+        for algorithm in ("FP8", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")
+    },
 }
 
 
@@ -144,39 +157,173 @@ def _with_mtp(model):
 
 
 def random_storage(rng, dense):
-    """The model left dense, in FP8, or packed by us, with some layers skipped or a wrong config."""
-    if (draw := rng.random()) < 0.08:
+    """The model dense, as others publish it, or packed by us: mixed, skipping, or with a fault."""
+    if (draw := rng.random()) < 0.05:
         return dense
     structure, skipped = structure_of(dense), rng.choice(SKIPS)
     experts = {name for mixture in structure.mixtures for name in mixture.linears}
     wide = [n for n in structure.linears if n in experts or not is_thin(n, *linear_shape(dense, n))]
-    if draw < 0.14:
-        return _in_fp8(unstacked(dense, structure.mixtures), wide)
+    if dense.config["model_type"] == "gpt_oss":
+        if draw < 0.35:
+            return in_mxfp4(dense)
+        skipped += (".experts.",) * (rng.random() < 0.8)  # or little else could be seen of it
+    if draw < 0.2:
+        return as_published(dense, wide, rng.choice(list(PUBLISHED)), rng.random() < 0.3)
     modules = [name for name in wide if not any(word in name for word in skipped)] or wide
+    if draw < 0.55:
+        return _in_integers(rng, dense, modules)
+    choices = [_random_scheme(rng, dense) for _ in range(rng.choice([1, 1, 2, 3]))]
+    units = [names for names in fused(modules).values() if names[0] not in experts]
+    units += [m.linears for m in structure.mixtures if m.linears[0] in modules]
+    schemes = {n: scheme for names in units for scheme in [rng.choice(choices)] for n in names}
+    model = packed_layout(dense, "compressed-tensors", schemes, kv_cache=rng.random() < 0.3)
+    if rng.random() < 0.3:
+        return replace(rng.choice(MIXED_MISTAKES)(rng, dense, model), label=MISTAKEN)
+    return model
+
+
+def _in_integers(rng, dense, modules):
     format = WRITABLE[rng.choice(OUTPUT_FORMATS)]
     group = rng.choice([128, 128, 128, 64, 64, 64, 32, 32, 32, -1, 256])
     symmetric = rng.random() < (0.9 if format.name == "gptq" else 0.6)
     scheme = Scheme(rng.choice([b for b in format.bits if b in (4, 8)]), group, symmetric)
-    model = packed_layout(dense, format.name, dict.fromkeys(modules, scheme))
+    schemes = dict.fromkeys(modules, scheme)
+    if format.name == "gptq" and rng.random() < 0.3 and len(plain := _last_linears(modules)) > 2:
+        schemes[plain[-1]] = Scheme(8, 32, symmetric)
+    model = packed_layout(dense, format.name, schemes)
     if rng.random() < 0.15:
         model.config["quantization_config"] |= rng.choice(MISTAKES[format.name])
         return replace(model, label=MISTAKEN)
     return model
 
 
-def _in_fp8(dense, modules):
-    """As DeepSeek and Qwen publish it, with a scale for each block of 128 x 128."""
-    tensors = dict(dense.tensors)
-    for module in modules:
-        shape = tensors[f"{module}.weight"].shape
-        tensors[f"{module}.weight"] = TensorInfo("float8_e4m3fn", shape)
-        blocks = tuple(-(-size // 128) for size in shape)
-        tensors[f"{module}.weight_scale_inv"] = TensorInfo("float32", blocks)
-    left = {name.removesuffix(".weight") for name in tensors if name.endswith(".weight")}
-    declared = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [128, 128],
-        "modules_to_not_convert": sorted(left - set(modules)),
+def _last_linears(modules):
+    return [n for n in modules if n.endswith(("o_proj", "down_proj")) and ".experts." not in n]
+
+
+def _random_scheme(rng, dense):
+    if rng.random() < 0.75:
+        return preset(rng.choice(list(PRESETS)), dense.dtype)
+    return Scheme(rng.randint(2, 8), rng.choice([128, 64, 32]), rng.random() < 0.5)
+
+
+def declaring(model, **changes):
+    declared = {**model.declared, **changes}
+    return replace(
+        model, declared=declared, config={**model.config, "quantization_config": declared}
+    )
+
+
+def with_one_apart(dense, model, module, scheme):
+    """Give one linear a scheme and a config group of its own, as llm-compressor lets one do."""
+    alone = packed_layout(dense, "compressed-tensors", {module: scheme})
+    (group,) = alone.declared["config_groups"].values()
+    own = {"format": alone.declared["format"], **group, "targets": [module]}
+    usual = {"format": model.declared["format"]}
+    groups = {key: usual | group for key, group in model.declared["config_groups"].items()}
+    start, parts = f"{module}.", [f"{module}.{part}" for part in alone.packed[module].parts]
+    tensors = {n: t for n, t in model.tensors.items() if n == f"{start}bias" or start not in n}
+    model = replace(
+        model,
+        tensors=tensors | {name: alone.tensors[name] for name in parts},
+        packed={**model.packed, module: alone.packed[module]},
+    )
+    return declaring(model, config_groups={"apart": own, **groups}, format="mixed-precision")
+
+
+def _one_apart(rng, dense, model):
+    return with_one_apart(dense, model, rng.choice(list(model.packed)), _random_scheme(rng, dense))
+
+
+def _other_targets(rng, dense, model):
+    """Name each group's linears as other tools and people do, and perhaps forget one."""
+    spell = rng.choice([str, lambda name: f"re:{re.escape(name)}$", lambda name: f"re:{name}"])
+    forgotten = rng.choice(["", "", "k_proj", "up_proj"])
+    groups = {}
+    for scheme in dict.fromkeys(packing.scheme for packing in model.packings):
+        names = [name for name, packing in model.packed.items() if packing.scheme == scheme]
+        alone = packed_layout(dense, "compressed-tensors", {names[0]: scheme}).declared
+        targets = [spell(name) for name in names if name.rpartition(".")[2] != forgotten]
+        group = alone["config_groups"]["group_0"] | {"format": alone["format"]}
+        groups[f"group_{len(groups)}"] = group | {"targets": targets or ["Linear"]}
+    group = rng.choice(list(groups.values()))
+    group["targets"] = rng.choice([group["targets"], ["Linear"]])
+    return declaring(model, config_groups=groups)
+
+
+def _no_formats(rng, dense, model):
+    groups = copy.deepcopy(model.declared["config_groups"])
+    for group in groups.values():
+        group.pop("format", None)
+    return declaring(model, config_groups=groups)
+
+
+def _scale_missing(rng, dense, model):
+    ends = ("k_scale", "v_scale", "input_scale", "input_global_scale")
+    scales = [name for name in model.tensors if name.endswith(ends) and ".experts." not in name]
+    gone = rng.choice(scales or [""])
+    return replace(model, tensors={n: t for n, t in model.tensors.items() if n != gone})
+
+
+MIXED_MISTAKES = [
+    _one_apart,
+    _one_apart,
+    _other_targets,
+    _other_targets,
+    _no_formats,
+    _scale_missing,
+]
+
+
+def _parts(kind, outputs, inputs):
+    one, weight = TensorInfo("float32", ()), TensorInfo("float8_e4m3fn", (outputs, inputs))
+    static = {"input_scale": one} if kind in ("static", "FP8", "NVFP4") else {}
+    if kind == "blocks":
+        blocks = TensorInfo("float32", (-(-outputs // 128), -(-inputs // 128)))
+        return {"weight": weight, "weight_scale_inv": blocks}
+    if "NVFP4" not in kind:
+        return {"weight": weight, "weight_scale": one, **static}
+    return {
+        "weight": TensorInfo("uint8", (outputs, inputs // 2)),
+        "weight_scale": TensorInfo("float8_e4m3fn", (outputs, inputs // 16)),
+        "weight_scale_2": one,
+        **static,
     }
-    return replace(dense, config={**dense.config, "quantization_config": declared}, tensors=tensors)
+
+
+def as_published(dense, modules, kind, kv_cache=False):
+    """Official FP8, as DeepSeek and Qwen publish it, or one of ModelOpt's. `packed` stays empty."""
+    tensors = dict(unstacked(dense, structure_of(dense).mixtures).tensors)
+    in_a_mix = {module: "FP8" if "attn" in module else "NVFP4" for module in modules}
+    for module in modules:
+        parts = _parts(
+            in_a_mix[module] if kind == "MIXED_PRECISION" else kind,
+            *tensors[f"{module}.weight"].shape,
+        )
+        tensors |= {f"{module}.{part}": info for part, info in parts.items()}
+    left = {name.removesuffix(".weight") for name in tensors if name.endswith(".weight")}
+    declared, left = dict(PUBLISHED[kind]), sorted(left - set(modules))
+    if declared["quant_method"] == "fp8":
+        declared["modules_to_not_convert"] = left
+    else:
+        matrices = [name for name in left if len(tensors[f"{name}.weight"].shape) == 2]
+        declared["ignore"] = [*matrices, "lm_head"]
+        if kind == "MIXED_PRECISION":
+            layers = {module: {"quant_algo": own} for module, own in in_a_mix.items()}
+            declared |= {"quantized_layers": layers, "ignore": []}
+        if kv_cache:
+            declared["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+            names = (f"{m}.{x}_proj.{x}_scale" for m in attention_modules(dense) for x in "kv")
+            tensors |= dict.fromkeys(names, TensorInfo("float32", ()))
+    config = {**dense.config, "quantization_config": declared}
+    return replace(dense, config=config, tensors=tensors, label=MISTAKEN)
+
+
+def in_mxfp4(gpt_oss):
+    tensors = dict(gpt_oss.tensors)
+    for name in [name for name in tensors if name.endswith((".gate_up_proj", ".down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_scales"] = TensorInfo("uint8", (experts, outputs, inputs // 32))
+        tensors[f"{name}_blocks"] = TensorInfo("uint8", (experts, outputs, inputs // 32, 16))
+    config = {**gpt_oss.config, "quantization_config": {"quant_method": "mxfp4"}}
+    return replace(gpt_oss, config=config, tensors=tensors)

@@ -21,7 +21,7 @@ _REMEDIES = {
     "stacks": "`align` does not turn stacks. `quantize` does, unless it skips the experts.",
     "fused": f"There is no exact repair: {_REQUANTIZE}.",
     "mixed": f"There is no exact repair: {_REQUANTIZE}.",
-    "kv-cache": "Take the cache out of the quantization config, or quantize with `kv_cache: fp8`.",
+    "kv-cache": "Keep the cache in 16 bits: leave `kv_cache` out, or take it out of the config.",
     "desc-act": f"There is no exact repair: {_REQUANTIZE}, or serve it on vLLM {OLD.release}.",
 }
 UNKNOWN = "unknown"
@@ -122,7 +122,7 @@ def _without_repair(checker: ShardChecker, problem: Problem, ranks: int) -> str:
             stages = f"--pipeline-parallel-size {ranks // smaller}"
             ways.append(f"use {ranks} GPUs as tensor parallel {smaller} with `{stages}`")
     if problem.code == "mamba":
-        ways.append("quantize it with `skip: in_proj`")
+        ways.append("quantize it with `skip: in_proj`, or with FP8_DYNAMIC or W8A8 there")
     elif not by_the_model and checker.model.packed:
         ways.append(_requantizing(checker, problem))
     return f"There is no exact repair: {', or '.join(ways or ['choose another size'])}."

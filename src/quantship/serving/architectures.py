@@ -27,9 +27,12 @@ class Architecture:
     quantizes_routers: bool = False  # likewise
     drops_mtp: bool = False  # whether it passes over the tensors for speculative decoding
     renames_lists: bool = True  # whether the config's lists of modules are renamed as tensors are
+    unlisted_fusions: tuple[str, ...] = ()  # that it looks up there by their own name only
     tied: bool | None = None  # whether the head is the embedding, if it does not ask the config
     reorders_rotary_rows: bool = False  # of q and k, and only in weights and scales
     transposed_stacks: bool = False  # whether dense ones are experts x inputs x outputs
+    scales_cache: bool = True  # whether its attention takes the scales of an FP8 cache
+    shares_kv_heads: bool = True  # whether ranks can, where there are fewer of them than ranks
     expert_for_each_rank: bool = False  # whether it refuses fewer experts than ranks
     # `all` takes packed experts like any linear. `split` takes them only when each rank has a share
     # of every one, and does not report them as loaded.
@@ -108,6 +111,7 @@ ARCHITECTURES = {
         widths=_ONE_WIDTH,
         tied=False,
         transposed_stacks=True,
+        shares_kv_heads=False,
         packed_experts="none",
     ),
     "granite": replace(_NATIVE, generator="GraniteForCausalLM"),
@@ -119,7 +123,7 @@ ARCHITECTURES = {
         packed_experts="split",
     ),
     "idefics3": _seeing(_LLAMA, "Idefics3", decoder="model.text_model"),
-    "lfm2": Architecture("Lfm2ForCausalLM", pools=True),
+    "lfm2": Architecture("Lfm2ForCausalLM", pools=True, scales_cache=False),
     "llama": _LLAMA,
     "llama4": _seeing(_LLAMA_4, "Llama4", tower=_COPIED, quantizes_towers=False),
     "llama4_text": _LLAMA_4,
@@ -153,5 +157,11 @@ ARCHITECTURES = {
     "qwen3_moe": _QWEN_3_MOE,
     "qwen3_next": _QWEN_3_NEXT,
     "qwen3_vl": _seeing(_QWEN_3, "Qwen3VL", tower=_COPIED),
-    "qwen3_vl_moe": _seeing(_QWEN_3_MOE, "Qwen3VLMoe", tower=_COPIED, transposed_stacks=True),
+    "qwen3_vl_moe": _seeing(
+        _QWEN_3_MOE,
+        "Qwen3VLMoe",
+        tower=_COPIED,
+        transposed_stacks=True,
+        unlisted_fusions=("gate_up_proj",),
+    ),
 }

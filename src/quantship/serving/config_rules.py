@@ -11,6 +11,7 @@ from quantship.checkpoint.packed import INPUT_SCALES, Packing
 from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import Problem
 from quantship.serving.kernels import BLOCK, NEED_BFLOAT16, kernels_for
+from quantship.serving.parts import WITHOUT_WORDS
 from quantship.serving.versions import NO_FLOAT16, OLD, Rules
 from quantship.system.files import read_bytes, read_json
 from quantship.system.text import listed
@@ -73,7 +74,7 @@ def _group_problems(declared: Mapping[str, Any], rules: Rules) -> Iterator[Probl
 
 def _misnamed_part(packing: Packing) -> str:
     """Say which of an FP8 or FP4 layer's scales vLLM has no parameter for."""
-    if packing.format not in ("fp8", "int8", "fp4"):
+    if packing.format not in WITHOUT_WORDS or not _is_known_variant(packing):
         return ""
     scheme, is_modelopt = packing.scheme, packing.variant == "modelopt"
     scale = "weight_scale" + "_inv" * (packing.variant == "official" and scheme.rows == BLOCK)
@@ -107,6 +108,8 @@ def unsupported_reason(packing: Packing, rules: Rules) -> str | None:
         return f"reads {scheme.label} only if it is packed into 32-bit words"
     if kernels_for(scheme) == "W4AFP8" and (scheme.group_size, scheme.symmetric) != (BLOCK, True):
         return f"serves FP8 inputs to 4-bit weights only in symmetric groups of {BLOCK}"
+    if kernels_for(scheme) == "FP8_BLOCK" and not scheme.inputs:
+        return "serves FP8 blocks only if the config also has `input_activations`"
     if packing.variant == "e5m2":
         return "would misread e5m2 weights as e4m3"
     if scheme.bits not in allowed.bits:
@@ -131,15 +134,13 @@ def scheme_doubt(model: ModelInfo, rules: Rules) -> str:
     """Say which scheme, or way to declare it, the rules cannot judge for this release."""
     declared, late = model.declared, []
     for packing in model.packings:
-        if not kernels_for(packing.scheme) or packing.variant == "fbgemm":
+        if not kernels_for(packing.scheme) or not _is_known_variant(packing):
             stored = f" as {method_of(declared)}" if packing.variant else ""
             return f"the rules do not cover {packing.scheme.label}{stored}"
         if is_too_new(packing, OLD) or packing.scheme.bits in (5, 6, 7):
             late.append(packing.scheme.label)
         elif packing.format == "compressed-tensors" and packing.scheme.bits < 4:
             late.append(f"{packing.scheme.label} as compressed-tensors")
-    if declared.get("quant_algo") == "MIXED_PRECISION":
-        return "the rules do not cover ModelOpt's mixed precision"
     late += ["ModelOpt's checkpoints"] * (method_of(declared) == "modelopt")
     if len({weights_of(packing) for packing in model.packings}) > 1:
         late.append("a mix of schemes")
@@ -148,6 +149,12 @@ def scheme_doubt(model: ModelInfo, rules: Rules) -> str:
     if late and rules.predates_current:
         return f"the rules do not say whether vLLM {rules.version} already serves {late[0]}"
     return ""
+
+
+def _is_known_variant(packing: Packing) -> bool:
+    if packing.variant == "modelopt":
+        return packing.scheme.preset in ("FP8", "NVFP4", "NVFP4A16")
+    return packing.variant != "fbgemm"
 
 
 def _overrides_experts(model: ModelInfo) -> bool:

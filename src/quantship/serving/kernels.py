@@ -15,7 +15,6 @@ from quantship.serving.versions import GROUP_SIZES, Kernels, Rules
 MARLIN_TILES = ((64, 128), (128, 64))  # outputs x inputs
 MARLIN_EXPERT_INPUTS = 128
 BLOCK = 128  # the side of an FP8 block, and of W4AFP8's tiles
-SMALLEST_BLOCK = 32  # to which vLLM splits the blocks of official FP8 experts
 CUTLASS_INT8 = 16
 NEED_BFLOAT16: tuple[Kernels, ...] = ("W4AFP8", "MXFP4")
 # What experts' hidden size, and a rank's share of their width, must be multiples of.
@@ -119,22 +118,12 @@ def slow_kernel(layer: Layer, ranks: int, rules: Rules) -> str | None:
         hidden = layer.shape[1 - layer.axis]
         if kernels == "WNA16" and (whole.inputs % group or hidden % MARLIN_EXPERT_INPUTS):
             return f"{size} at group {group} needs the slower fallback kernel for experts"
-        if kernels == "FP8_BLOCK" and whole.inputs % BLOCK:
-            return f"{size} cuts blocks, which only a slower kernel for experts takes"
     elif kernels == "WNA16" and not _fills_tiles(whole, rules):
         remedy = "is padded, which wastes some work" if rules.pads_tiles else "needs a slow kernel"
         return f"{size} does not fill Marlin's tiles, and {remedy}"
     elif kernels == "W8A8" and (whole.outputs % CUTLASS_INT8 or whole.inputs % CUTLASS_INT8):
         return f"{size} does not fill CUTLASS's tiles, and needs a slow kernel"
     return None
-
-
-def splits_blocks(layer: Layer, rules: Rules) -> bool:
-    """Whether vLLM splits the layer's blocks, where a rank would cut them, by repeating scales."""
-    if not layer.packing or layer.kind != "experts" or not rules.splits_blocks:
-        return False
-    is_official = (layer.packing.variant, layer.packing.scheme.rows) == ("official", BLOCK)
-    return is_official and layer.width % BLOCK == 0
 
 
 def _cut_group(shard: _Shard, group: int) -> Fault:
@@ -151,8 +140,6 @@ def _expert_faults(
     hidden_multiple, multiple = _EXPERT_MULTIPLES[kernels]
     if kernels == "NVFP4" and scheme.inputs and is_gated:
         multiple = _CUTLASS_NVFP4_EXPERTS
-    if splits_blocks(layer, rules):
-        multiple = SMALLEST_BLOCK
     needs = f"which {scheme.preset or kernels} experts need"
     if (hidden := layer.shape[1 - layer.axis]) % hidden_multiple:
         yield "group", f"the hidden size {hidden} is not a multiple of {hidden_multiple}, {needs}"

@@ -135,7 +135,8 @@ def expert_layers(model: ModelInfo, mixture: Mixture) -> list[Layer]:
 
 def _expert_counts(model: ModelInfo, mixture: Mixture) -> dict[Layer, int]:
     """Count a mixture's layers, beginning with its first expert's."""
-    shape, roles = expert_shape(model, mixture), len(mixture.inputs) + 1
+    stacks, roles = model.packed.get(mixture.name), len(mixture.inputs) + 1
+    shape = stacks.shape if stacks else expert_shape(model, mixture)
     counts = Counter[Layer]()
     # Equal packings are mostly one object, and an id is far quicker to hash.
     ids = list(map(id, map(model.packed.get, mixture.linears)))

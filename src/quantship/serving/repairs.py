@@ -257,7 +257,7 @@ def _widths(
             continue
         if not key or strategy == "split" or any(map(_shares_a_block, own)):
             return None
-        steps = [math.lcm(*sizes) * multiple for multiple in (1, 8, 32, 64, 128, 256)]
+        steps = [math.lcm(*sizes) * multiple for multiple in (1, 8, 16, 32, 64, 128, 256)]
         for width in (-(-checker.base_width(key) // step) * step for step in steps):
             wider = [padded(checker, layer, {key: width}) for layer in own]
             if not checker.layer_problems(wider, sizes, may_part_experts=False):

@@ -125,7 +125,7 @@ class ShardChecker:
         if self.uncovered:
             return
         model, architecture = self.model, self.architecture
-        yield from tensor_parallel.head_problems(model, self.layers, ranks)
+        yield from tensor_parallel.head_problems(model, self.layers, architecture, ranks)
         yield from tensor_parallel.model_problems(model, self.structure, architecture, ranks)
         yield from tensor_parallel.projector_problems(self._beside, ranks)
         if architecture.tower == "split" or not self.rules.copies_towers:
@@ -190,8 +190,11 @@ class ShardChecker:
         """Whether vLLM can be asked to check that it loaded every weight, without a false alarm.
 
         It gives GPTQ experts biases that no checkpoint has, and NVFP4A16 input scales, in experts
-        and in all that ModelOpt wrote. Some loaders report no experts.
+        and in all that ModelOpt wrote. Some loaders report no experts, and the Transformers backend
+        no shared ones.
         """
+        if self.uncovered and any(".shared_expert" in name for name in self.model.packed):
+            return False
         routed = {id(p): p for name, p in self.model.packed.items() if ".experts." in name}
         is_reported = self.uncovered or self.architecture.packed_experts == "all"
         if routed and (not is_reported or any(p.format == "gptq" for p in routed.values())):
@@ -290,6 +293,9 @@ class ShardChecker:
         if is_rotated and (packing.format in ("gptq", "awq") or not packing.scheme.symmetric):
             cause = f"{vllm} reorders these rows only in symmetric compressed-tensors"
             yield Problem(cause, layer.module, code="format")
+        elif is_rotated and is_in_blocks:
+            cause = f"{vllm} reorders these rows, which it cannot do in blocks"
+            yield Problem(cause, layer.module, code="format")
 
     def _slow(self, layer: Layer, ranks: int) -> str | None:
         return slow_kernel(layer, ranks, self.rules)
@@ -333,7 +339,7 @@ class ShardChecker:
             return found
         model, structure, architecture = self.model, self.structure, self.architecture
         found += selection_problems(model, structure, architecture, self.rules)
-        found += cache_problems(model)
+        found += cache_problems(model, architecture)
         has_head = f"{structure.head}.weight" in model.tensors
         if structure.task == "generate" and architecture.tied is has_head:
             does = "always uses the embedding as" if has_head else "never ties"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from quantship.checkpoint.conventions import leaf
-from quantship.checkpoint.packed import INPUT_SCALES
+from quantship.checkpoint.packed import INPUT_SCALES, Packing
 from quantship.checkpoint.reader import Checkpoint
 from quantship.checkpoint.schemes import EVERY_ROW
 from quantship.errors import Problem
@@ -29,8 +29,7 @@ def scale_problems(checkpoint: Checkpoint) -> Iterator[Problem]:
                 yield from _unequal_global_scales(checkpoint, names)
             elif part in INPUT_SCALES and packing.scheme.input_scale:
                 yield from (p for name in names for p in _unless_positive(checkpoint, name))
-                if _spread(checkpoint, names) > TOLERANCE:
-                    checkpoint.note("Fused layers differ in their input scales. vLLM keeps one.")
+                yield from _unequal_input_scales(checkpoint, names, packing)
             elif is_by_tensor and part == "weight_scale" and _spread(checkpoint, names) > TOLERANCE:
                 checkpoint.note(
                     "Fused FP8 layers differ in their scales, so vLLM rounds their weights again "
@@ -46,6 +45,18 @@ def _unequal_global_scales(checkpoint: Checkpoint, names: list[str]) -> Iterator
             f"factor of {1 + spread:.4g}. vLLM fuses them under one, and computes wrong weights"
         )
         yield Problem(cause, modules[0], _REQUANTIZE, "global-scales")
+
+
+def _unequal_input_scales(
+    checkpoint: Checkpoint, names: list[str], packing: Packing
+) -> Iterator[Problem]:
+    if _spread(checkpoint, names) <= TOLERANCE:
+        return
+    if ".experts." in names[0] and (packing.format, packing.variant) == ("fp8", ""):
+        cause = "vLLM refuses an expert whose gate and up projections differ in `input_scale`"
+        yield Problem(cause, names[0].rpartition(".")[0], _REQUANTIZE, "input-scales")
+    else:
+        checkpoint.note("Fused layers differ in their input scales, of which vLLM keeps one.")
 
 
 def _spread(checkpoint: Checkpoint, names: list[str]) -> float:

@@ -17,7 +17,7 @@ from quantship.model.catalog import structure_of
 from quantship.model.fusion import fused, parts_of, plain_linears, renamed
 from quantship.model.layout import is_thin
 from quantship.model.sizes import linear_shape
-from quantship.model.structure import Structure
+from quantship.model.structure import Structure, block_name
 from quantship.serving.architectures import ARCHITECTURES, Architecture
 from quantship.serving.config_rules import weights_of
 from quantship.serving.tensor_parallel import beside_the_blocks
@@ -140,7 +140,8 @@ def _modules(
         name = f"model.{name}" if name.startswith("layers.") else name  # as in a bare model
         return _served(name, architecture, model.config["model_type"])
 
-    linears = [structure.head] if structure.task == "classify" else []
+    is_head_built_so = structure.task == "generate" and method_of(model.declared) == "modelopt"
+    linears = [structure.head] if structure.task == "classify" or is_head_built_so else []
     for block in structure.blocks:
         linears += [*plain_linears(block), *(block.routers * architecture.quantizes_routers)]
         for mixture in block.mixtures:
@@ -151,7 +152,8 @@ def _modules(
         is_built_so = architecture.quantizes_towers or not structure.in_a_tower(name)
         linears += [name] if is_built_so and _TOWER_LINEAR.search(name) else []
     for name, stored in fused(linears).items():
-        yield _Module(named(name), parts_of(named(name)) if stored[1:] else [named(name)], stored)
+        has_parts = stored[1:] and leaf(name) not in architecture.unlisted_fusions
+        yield _Module(named(name), parts_of(named(name)) if has_parts else [named(name)], stored)
 
 
 def _expectation(
@@ -175,9 +177,10 @@ def _expectation(
     if method == "fp8":
         names = declared.get("ignored_layers") or declared.get("modules_to_not_convert") or []
         return _fp8({served(name) for name in names})
-    if method == "modelopt" and not declared.get("quantized_layers"):
+    if method == "modelopt":
         names = declared.get("ignore", declared.get("exclude_modules")) or []
-        return _modelopt([served(name) for name in names])
+        mixed = {served(name) for name in declared.get("quantized_layers") or ()}
+        return _modelopt([served(name) for name in names], mixed)
     if method == "mxfp4":
         return lambda module: {module.is_experts}
     return lambda module: set()
@@ -250,8 +253,12 @@ def _compressed_tensors(declared: Mapping[str, Any], served: Callable[[str], str
     return expect
 
 
-def _modelopt(excluded: Sequence[str]) -> Expectation:
-    """It matches by name, by substring and as a shell does, and never quantizes a tower."""
+def _modelopt(excluded: Sequence[str], mixed: set[str]) -> Expectation:
+    """It matches by name, by substring and as a shell does, and never quantizes a tower.
+
+    In mixed precision, only the modules in `mixed` are quantized.
+    """
+    parents = {name.rpartition(".experts")[0] for name in mixed}
     by_name = _fp8(set(excluded))
     words = [*excluded, "vision_tower", "vision_model"]
     # A closing star stands for the module itself and for all below it, and for no longer name.
@@ -261,6 +268,10 @@ def _modelopt(excluded: Sequence[str]) -> Expectation:
     def expect(module: _Module) -> set[Scheme | bool]:
         is_hit = any(word in module.name or fnmatch(module.name, word) for word in words)
         found = by_name(module)
+        if mixed and module.is_experts:
+            is_hit |= module.name.removesuffix(".experts") not in parents
+        elif mixed:
+            is_hit |= mixed.isdisjoint([module.name, *module.parts])
         return {False} if is_hit and len(found) == 1 else found
 
     return expect
@@ -282,14 +293,20 @@ def _lookup(entries: Sequence[str], served: Callable[[str], str]) -> Callable[[s
         if entry.startswith("re:"):
             patterns.append((index, _matcher(_served_pattern(entry, served))))
         else:
-            names.setdefault(canonical_name(served(entry)), index)
+            names.setdefault(_unwrapped(served(entry)), index)
 
     def find(module: str) -> str | None:
-        exact = names.get(canonical_name(module), len(entries))
+        exact = names.get(_unwrapped(module), len(entries))
         first = next((i for i, matches in patterns if i < exact and matches(module)), exact)
         return entries[first] if first < len(entries) else None
 
     return find
+
+
+def _unwrapped(name: str) -> str:
+    """Within a block, names must be vLLM's own."""
+    block = block_name(name)
+    return canonical_name(block) + name.removeprefix(block) if block else canonical_name(name)
 
 
 def _served_pattern(entry: str, served: Callable[[str], str]) -> str:

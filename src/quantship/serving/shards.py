@@ -14,7 +14,6 @@ from quantship.errors import Problem
 from quantship.model.rewrites import Rewritten, rewrite
 from quantship.progress import Progress, tracked
 from quantship.serving.config_rules import reorders_columns
-from quantship.serving.kernels import SMALLEST_BLOCK, splits_blocks
 from quantship.serving.layers import INPUTS, OUTPUTS, Layer, every_layer
 from quantship.serving.parts import narrowed
 from quantship.serving.rules import ShardChecker
@@ -67,8 +66,6 @@ def sharding_problems(
             start, stop = rows.span(stored.shape[0])
             if rows.shares > 1:
                 parts = narrowed(parts, stored, OUTPUTS, start, stop - start)
-            if splits_blocks(layer, checker.rules):
-                layer, parts = _in_small_blocks(layer, parts)
             reads_zeros = bool(checker.rules.formats[stored.format].asymmetric)
             for ranks in sizes:
                 pieces = 1 if layer.kind == "experts" and ranks in parted else ranks
@@ -97,14 +94,3 @@ def _combined(
             inputs = probe.narrow(0, start, size) if layer.axis == INPUTS else probe
             results.append(shard.dequantize() @ inputs)
     return torch.stack(results).sum(0) if layer.axis == INPUTS else torch.cat(results)
-
-
-def _in_small_blocks(layer: Layer, parts: Parts) -> tuple[Layer, Parts]:
-    assert layer.packing
-    scheme, scales = layer.packing.scheme, parts["weight_scale_inv"]
-    for axis, size in enumerate(layer.shape):
-        each = torch.arange(0, size, SMALLEST_BLOCK) // scheme.rows
-        scales = scales.index_select(axis, each)
-    small = replace(scheme, rows=SMALLEST_BLOCK, group_size=SMALLEST_BLOCK)
-    packing = replace(layer.packing, scheme=small)
-    return replace(layer, packing=packing), {**parts, "weight_scale_inv": scales}

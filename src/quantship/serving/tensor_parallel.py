@@ -4,15 +4,17 @@ Only these rules, and those of kernels.py, depend on the tensor-parallel size.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from quantship.checkpoint.conventions import leaf, text_config
 from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.schemes import Scheme
 from quantship.errors import Problem
 from quantship.model.sizes import head_counts, table_shape
 from quantship.model.structure import Structure
 from quantship.serving.architectures import Architecture
-from quantship.serving.kernels import faults
-from quantship.serving.layers import INPUTS, Layer, mamba_counts
+from quantship.serving.kernels import faults, kernels_for
+from quantship.serving.layers import EVENLY, INPUTS, Layer, mamba_counts
 from quantship.serving.versions import VOCABULARY_PADDING, Rules
 
 # Linears beside the blocks whose outputs are divided: in a tower, and even where that is copied.
@@ -20,7 +22,9 @@ _IN_TOWERS = ("fc1", "linear_fc1", "gate_proj", "0", "linear")
 _ALWAYS_DIVIDED = ("multi_modal_projector.linear_1.weight", "per_layer_model_projection.weight")
 
 
-def head_problems(model: ModelInfo, layers: Iterable[Layer], ranks: int) -> Iterator[Problem]:
+def head_problems(
+    model: ModelInfo, layers: Iterable[Layer], architecture: Architecture, ranks: int
+) -> Iterator[Problem]:
     """Yield the counts of heads that do not divide among the ranks."""
     config, by_role = text_config(model.config), {layer.role: layer for layer in layers}
     counts = {"attention heads": head_counts(model)[0]}
@@ -38,6 +42,9 @@ def head_problems(model: ModelInfo, layers: Iterable[Layer], ranks: int) -> Iter
     for count in dict.fromkeys(layer.shares[-1][1] or 1 for layer in keys):
         if count % ranks and ranks % count:
             cause = f"{count} key and value heads neither divide by {ranks} nor divide it"
+            yield Problem(cause, code="kv-heads")
+        elif count < ranks and not architecture.shares_kv_heads:
+            cause = f"{count} key and value heads are fewer than {ranks} ranks"
             yield Problem(cause, code="kv-heads")
 
 
@@ -91,8 +98,9 @@ def tower_problems(
 
 def layer_problems(layer: Layer, ranks: int, rules: Rules) -> Iterator[Problem]:
     """Yield the reasons that a rank cannot load its shard of the layer."""
-    # vLLM repeats a lone group for each rank, with a loader that knows only unpacked weights.
-    if layer.packing and layer.role == "in_proj" and ranks > 1 and layer.shares[2][1] == 1:
+    # vLLM repeats a lone group for each rank, with a loader that knows only whole rows.
+    is_repeated = layer.role == "in_proj" and ranks > 1 and layer.shares[2][1] == 1
+    if is_repeated and layer.packing and not _is_plain_rows(layer.packing.scheme):
         cause = "vLLM cannot split a quantized Mamba layer that has one group of heads"
         yield Problem(cause, layer.module, code="mamba")
         return
@@ -104,3 +112,11 @@ def layer_problems(layer: Layer, ranks: int, rules: Rules) -> Iterator[Problem]:
         elif layer.packing and layer.packing.format in rules.formats:
             found = faults(layer, segment, ranks, rules)
             yield from (Problem(cause, layer.module, code=code) for code, cause in found)
+    # With fewer key heads than ranks, the Transformers backend cuts Phi-3's as one plain matrix.
+    if layer.packing and layer.role == "qkv_proj" and (layer.shares[-1][1] or ranks) < ranks:
+        yield from layer_problems(replace(layer, shares=EVENLY), ranks, rules)
+
+
+def _is_plain_rows(scheme: Scheme) -> bool:
+    """Whether all that it stores is a byte for each weight, and a scale for each row."""
+    return kernels_for(scheme) in ("W8A8", "FP8") and scheme.rows == 1 and not scheme.input_scale

@@ -35,7 +35,6 @@ class Rules:
     copies_towers: bool = False  # whether it has --mm-encoder-tp-mode data
     parts_experts: bool = False  # whether it has --enable-expert-parallel
     pools: bool = False  # whether we know how it converts classifiers and embedding models
-    splits_blocks: bool = False  # whether it refines official FP8 experts' blocks to fit a rank
     scales_experts_by_row: bool = False  # whether it has W8A8 and FP8_DYNAMIC experts
     lacks: tuple[Kernels, ...] = ()  # as compressed-tensors
     only: tuple[str, ...] | None = None  # the model types that we know it for, if not all
@@ -88,7 +87,6 @@ CURRENT = Rules(
     copies_towers=True,
     parts_experts=True,
     pools=True,
-    splits_blocks=True,
     scales_experts_by_row=True,
     version="0.35",
 )

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from quantship.checkpoint.description import ModelInfo
+from quantship.checkpoint.folder import MODELOPT_CONFIG
 from quantship.checkpoint.schemes import PRESETS
 from quantship.errors import FailedError, refusal, refuse_any
 from quantship.model.catalog import structure_of
@@ -123,6 +124,9 @@ def run(options: Align, job: Job) -> Outcome:
     produce = aligned_tensors(source, rewritten, aligned) if repair.changes else source.read
     if checker.model_type in REWRITABLE:
         aligned = replace(aligned, side_files=write_side_files(source.info, job.scratch))
+    if any(packing.variant == "modelopt" for packing in aligned.packings):  # its config stays true
+        own = {path.name: path for path in source.path.glob(MODELOPT_CONFIG)}
+        aligned = replace(aligned, side_files={**aligned.side_files, **own})
     digests = rewrite_checkpoint(job.output, aligned, produce, job.progress)
 
     written = Checkpoint(job.output)

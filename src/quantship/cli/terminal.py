@@ -130,7 +130,7 @@ def _show_schemes_on(verdict: GpuVerdict, presets: Mapping[str, str]) -> None:
             say(("    but ", "yellow"), found.caveat)
     for level, verb in VERBS.items():
         if names := [name for name, own in presets.items() if own == level]:
-            say("  Quantized, it ", (verb, STYLES[level]), f" as {', '.join(names)}")
+            say("  What ", (verb, STYLES[level]), f" there: {', '.join(names)}")
 
 
 def show_summary(result: RunResult, plan: Plan) -> None:

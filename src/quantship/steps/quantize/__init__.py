@@ -135,7 +135,8 @@ def _warnings(
     if asked.calibration and not options.calibration:
         yield "`method: rtn` does not use `calibration`"
     if _has_unloadable_experts(model) and "experts" in options.skip:
-        yield "its experts stay in 16 bits, since vLLM does not load them as integers"
+        form = f"as {options.scheme}" if options.scheme else "as integers"
+        yield f"its experts stay in 16 bits, since vLLM does not load them {form}"
     if options.scheme_options and (thin := list(thin_linears(model))):
         names = listed(dict.fromkeys(map(leaf, thin)))
         yield f"{len(thin)} layers stay in 16 bits, since they are too thin to pack: {names}"

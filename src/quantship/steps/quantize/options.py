@@ -174,7 +174,8 @@ def with_defaults(options: Quantize) -> Quantize:
     format = options.format or (COMPRESSED_TENSORS if options.scheme_options else usual)
     symmetric = options.symmetric
     if symmetric is None and not options.average_bits:
-        is_usual = format == "gptq" or options.bits == 8 or bool(options.scheme)
+        # The presets are symmetric, and transformers loads no mix that has zero points.
+        is_usual = format == "gptq" or options.bits == 8 or bool(options.scheme_options)
         symmetric = engine.symmetric if engine else is_usual
     uses_rows = method != "rtn" or any(options.calibrated_options())
     update = {

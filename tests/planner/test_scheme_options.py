@@ -113,7 +113,7 @@ def test_the_last_override_wins_and_skip_wins_over_all(project):
     assert found["layers.1.mlp.down_proj"].label == "FP8_DYNAMIC"
     assert found["layers.1.mlp.up_proj"].label == "W8A16"
     assert found["layers.1.self_attn.o_proj"].label == "int4 in groups of 32"
-    assert found["layers.1.self_attn.q_proj"].label == "asymmetric int4 in groups of 128"
+    assert found["layers.1.self_attn.q_proj"].label == "W4A16"
 
 
 @pytest.mark.parametrize(
@@ -259,6 +259,13 @@ def test_w4afp8_makes_a_float16_model_bfloat16_and_says_so(project):
     result = checked(project, "scheme: W4AFP8", "method: rtn", model=model)
     assert result.model.dtype == result.model.packings[0].scheme.scale_dtype == "bfloat16"
     assert "written in bfloat16" in result.warnings[0]
+
+
+def test_layers_too_thin_for_any_scheme_are_named(project):
+    model = hollow(project, described(SMALL | {"intermediate_size": 64}))
+    (warning,) = checked(project, "scheme: FP8_DYNAMIC", model=model).warnings
+    assert warning.startswith("4 layers stay in 16 bits")
+    assert warning.endswith("gate_proj, up_proj")
 
 
 def test_plan_says_how_each_scheme_runs_and_what_fits(project):

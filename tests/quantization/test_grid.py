@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from quantship.checkpoint import formats
-from quantship.checkpoint.numbers import FP4, FP8
+from quantship.checkpoint.numbers import FP4, FP8, power_of_two_below
 from quantship.checkpoint.packed import Packing
 from quantship.checkpoint.schemes import preset
-from quantship.quantization import gptq
+from quantship.quantization import awq, gptq
 from quantship.quantization.grid import Grid, join_rows, round_to_nearest
 from quantship.quantization.hessian import Statistics, factor
 from quantship.quantization.levels import Floats
@@ -106,6 +106,18 @@ def test_the_search_lowers_the_weighted_error(name, most):
         for each in (None, importance)
     )
     assert searched < most * plain
+
+
+@pytest.mark.parametrize("name", ["NVFP4A16", "MXFP4A16"])
+def test_awq_protects_a_large_channel_with_a_scaling_that_can_be_undone(name):
+    weight, grid = make_layer(name)[0], grid_of(name)
+    seen = Statistics(torch.diag(1 + 400.0 * (torch.arange(96) % 32 == 0))[None], torch.ones(1))
+    scaling = awq.search_scaling(weight, seen.hessian, grid, undoable=power_of_two_below)
+    assert torch.equal(scaling, power_of_two_below(scaling))
+
+    plain = cost(weight, round_to_nearest(weight, grid), seen)
+    seen.rescale(scaling)
+    assert cost(weight * scaling, round_to_nearest(weight * scaling, grid), seen) < 0.95 * plain
 
 
 def test_nvfp4_takes_the_scale_that_puts_a_groups_largest_weight_at_4_if_that_fits():

@@ -92,4 +92,4 @@ def _round_in_pieces(weight: torch.Tensor, grid: Grid) -> PackedWeight:
 def _relative_error(weight: torch.Tensor, packed: PackedWeight) -> float:
     every = max(1, len(weight) // ROWS_SCORED)
     rows, rounded = weight[::every].float(), packed.map(lambda part: part[::every]).dequantize()
-    return (torch.dist(rounded, rows) / rows.norm().clamp(min=1e-30)).item()
+    return float(torch.dist(rounded, rows) / rows.norm().clamp(min=1e-30))

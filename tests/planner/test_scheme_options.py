@@ -18,6 +18,7 @@ from quantship.steps.quantize import STEP, Quantize
 from quantship.steps.quantize.choosing import best_scheme
 from quantship.steps.quantize.options import PresetName
 
+from support import architectures, models
 from support.hollow import LLAMA_8B, described, write_hollow
 from support.project import PUBLISH
 from support.schemes import describe_quantized
@@ -201,6 +202,13 @@ def test_an_unknown_gpu_a_cache_and_a_checkpoint_that_cannot_run_are_refused(pro
     with pytest.raises(quantship.RefusedError, match="W8A8 cannot run on the RTX 5090") as raised:
         quantship.plan(project.spec, store=project.store)
     assert "Add a `quantize` step with `scheme: FP8_DYNAMIC`" in str(raised.value)
+
+
+@pytest.mark.slow
+def test_a_cache_whose_scales_vllm_never_loads_is_refused_at_its_line(project):
+    models.save_model(architectures.tiny_model("deepseek_v3"), project.folder / "latent")
+    (problem,) = problems(project, ROWS, "kv_cache: fp8", model="latent")
+    assert (line_of(problem), problem.remedy) == (6, "Leave `kv_cache` out.")
 
 
 LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}

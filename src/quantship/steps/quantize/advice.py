@@ -54,7 +54,8 @@ def advised(
     if is_auto:
         asked = asked.with_scheme(str(settled.scheme)).model_copy(update={"method": settled.method})
     for index, (problem, place) in enumerate(zip(problems, places, strict=True)):
-        if problem.code == GPU_CODE and problem.message.startswith(FP8_CACHE) and asked.kv_cache:
+        is_on_gpu = problem.code == GPU_CODE and problem.message.startswith(FP8_CACHE)
+        if asked.kv_cache and (is_on_gpu or problem.code == "kv-cache"):
             yield _at(problem, "Leave `kv_cache` out.", ("kv_cache",))
         elif place is None:
             yield problem

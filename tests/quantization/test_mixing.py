@@ -73,6 +73,7 @@ def test_bits_go_where_they_help_and_beat_one_scheme_of_the_same_size(uneven, tm
     assert mix["uniform"]["scheme"] == "int4 in groups of 64"
     assert 0.5 < mix["cost"] / ours < 2
     assert "with Humming" in mixed.notes
+    assert "transformers" not in mixed.notes
 
 
 def test_only_schemes_that_load_at_every_size_are_offered(tmp_path):
@@ -102,6 +103,11 @@ def test_only_schemes_that_load_at_every_size_are_offered(tmp_path):
 def test_the_scheme_and_the_target_decide_the_family(uneven, target, scheme, presets):
     budget = budget_for(uneven[0], 5, target, scheme)
     assert {each.preset for each in offered(budget, "qkv_proj")} == presets
+
+
+def test_a_symmetric_mix_keeps_nvfp4(uneven):
+    schemes = offered(budget_for(uneven[0], 5, None, None, None, True), "qkv_proj")
+    assert {(s.type, s.symmetric) for s in schemes} == {("int", True), ("float", True)}
 
 
 def test_the_gpu_decides_what_runs_and_whether_inputs_are_rounded(uneven):
@@ -217,6 +223,7 @@ def test_later_steps_and_both_reports_have_the_real_mix(project):
 def test_every_worker_solves_the_mix_that_one_would(uneven, tmp_path):
     options = uneven[1] | {"average_bits": 4.5, "effort": "fast", "group_size": 64}
     one, two = (run_step("quantize", uneven[0], tmp_path, workers=n, **options) for n in (1, 2))
+    assert "a mix with zero points" in two.notes
     assert Checkpoint(one.path).info.packed == Checkpoint(two.path).info.packed
     assert kl(two, tmp_path) == pytest.approx(kl(one, tmp_path), rel=0.15)
 
@@ -243,7 +250,7 @@ def test_a_mixtures_experts_take_a_scheme_for_each_block(options, uneven, tmp_pa
     written = Checkpoint(ran.path).info
     first, second = (written.packed[f"model.layers.{n}.mlp.experts.3.up_proj"] for n in (0, 1))
     assert first.scheme.bits > second.scheme.bits
-    assert "transformers does not" in ran.notes
+    assert "from block to block, which vLLM loads and transformers does not" in ran.notes
     assert not problems_at(ShardChecker(written, Target().rules), [1])
     assert kl(ran, tmp_path) < 0.1
 

@@ -185,6 +185,7 @@ def test_classifiers_and_embedders_have_their_own_measures(output, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("shape", ["8B", "30B-A3B"])
 def test_on_a_gpu_it_holds_one_block_and_waits_for_no_batch(shape, tmp_path, monkeypatch):
     describe = runpy.run_path(Path(__file__).parents[2] / "benchmarks/shapes.py")["describe"]
@@ -193,16 +194,15 @@ def test_on_a_gpu_it_holds_one_block_and_waits_for_no_batch(shape, tmp_path, mon
     def readings(depth, rows):
         info = describe(shape, num_hidden_layers=depth, vocab_size=1024)
         hollow = lambda name: torch.empty(info.tensors[name].shape, dtype=torch.bfloat16)  # noqa: E731
-        found = unit_linears(info, set(structure_of(info).linears))
-        units = [Unit(name, tuple(linears), 0, (Candidate(INT6, 0),)) for name, linears in found]
+        every = unit_linears(info, set(structure_of(info).linears))
+        units = [Unit(name, tuple(linears), 0, (Candidate(INT6, 0),)) for name, linears in every]
         with metered_gpu.Meter(monkeypatch, 79 * 2**30) as meter:
             workspace = Workspace(metered_gpu.DEVICE, tmp_path)
             model = StreamedModel(DenseModel(info, hollow), workspace, torch.bfloat16)
             batches = make_batches([TokenRow((1,) * 1024, "")] * rows, workspace.device, 1024)
-            embed = model.embed
-            model.embed = lambda batches: (embed(batches), meter.take())[0]
+            skeleton = meter._held  # its empty weights are on the meta device too
             Meter(model, triton_ops(), torch.bfloat16, True).costs(units, batches, silent)
-            return meter.take()
+            return replace(found := meter.take(), peak=found.peak - skeleton)
 
     small, large = readings(1, 2), readings(3, 3)
     assert large.peak < 1.1 * small.peak

@@ -1,6 +1,7 @@
 """What a run's own report, and the terminal's summary, show of each kind of result."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from quantship import api
 from quantship.cli import terminal
@@ -96,3 +97,17 @@ def test_a_run_that_a_rollback_holds_back_says_so(project, capsys):
     assert not any("held back" in said for said in last_words())
     roll_back(open_destination(project.folder / "exports"))
     assert all(", but was held back by a rollback" in said for said in last_words())
+
+
+def test_overrides_and_the_reason_for_a_scheme_are_shown(project):
+    overrides = [{"match": "layers.1.mlp.down_proj", "scheme": "W8A16"}]
+    step = {"uses": "quantize", "scheme": "auto", "overrides": overrides}
+    project.write(step, PUBLISH, target={"gpu": "h100"})
+    steps = project.run_here()
+    version, metrics = Path(steps["publish"]["checkpoint"]), steps["quantize"]["metrics"]
+    for file in (*project.store.glob("runs/*/report.html"), version / "report.html"):
+        text = pages.report(file).text
+        assert f"Choice of scheme quantize {metrics['scheme_reason']} Mixed precision" in text
+        assert "FP8_DYNAMIC 8.12 7 88.9% 260 KiB ■ W8A16 8.12 1 11.1%" in text
+        assert "1 mlp.down_proj W8A16" in text
+        assert "Estimated" not in text

@@ -174,6 +174,11 @@ def _notes(budget: Budget, mix: Sequence[Candidate]) -> Iterator[str]:
             f"vLLM runs the layers of {listed(map(str, widths), 5)} bits with Humming, which "
             "compiles its kernels as the server first starts. `scheme: W4A16` keeps to 4 and 8."
         )
+    if len(schemes := {each.scheme for each in mix}) > 1 and not all(s.symmetric for s in schemes):
+        yield (
+            "It is a mix with zero points, which vLLM loads and transformers does not. "
+            "`symmetric: true` leaves them out, for a slightly larger error."
+        )
     experts = {mixture.name for mixture in structure_of(budget.dense).mixtures}
     if len({c.scheme for u, c in zip(budget.units, mix, strict=True) if u.name in experts}) > 1:
         yield (

@@ -57,19 +57,23 @@ class Meter:
         backward, costs = Backward(self.model, batches, progress), {}
         unit_of = {linear: unit for unit in units for linear in unit.linears}
         for index in tracked(range(self.model.depth)[::-1], "measuring each unit's cost", progress):
-            block = self.model.block(index, self.model.block_weights(index, step=-1))
-            stages = self.model.structure.blocks[index].stages
-            sites = [site for stage in stages for site in self._sites(block, stage, unit_of)]
-            for number, batch in enumerate(batches):
-                with ExitStack() as hooks:
-                    for site in sites:
-                        site.watch(batch, number % FOLDS, hooks)
-                    backward.through(index, block, number)
-            while sites:
-                for unit, each in sites.pop().costs(self):
-                    costs[unit.name] = costs.get(unit.name, 0) + each / (2 * backward.predictions)
-            del block
+            for unit, each in self._block_costs(index, backward, batches, unit_of):
+                costs[unit.name] = costs.get(unit.name, 0) + each / (2 * backward.predictions)
         return {unit.name: costs[unit.name].tolist() for unit in units}
+
+    def _block_costs(
+        self, index: int, backward: Backward, batches: Sequence[Batch], unit_of: Mapping[str, Unit]
+    ) -> Iterator[tuple[Unit, torch.Tensor]]:
+        block = self.model.block(index, self.model.block_weights(index, step=-1))
+        stages = self.model.structure.blocks[index].stages
+        sites = [site for stage in stages for site in self._sites(block, stage, unit_of)]
+        for number, batch in enumerate(batches):
+            with ExitStack() as hooks:
+                for site in sites:
+                    site.watch(batch, number % FOLDS, hooks)
+                backward.through(index, block, number)
+        for site in sites:
+            yield from site.costs(self)
 
     def _sites(
         self, block: nn.Module, stage: Stage | Mixture, unit_of: Mapping[str, Unit]

@@ -85,7 +85,7 @@ def _family(
     if not name and target.rules.predates_current:  # the rules cannot vouch for the others
         return integers(MARLIN_BITS)
     if not name:  # at 4.5 bits, NVFP4's small groups often beat any integers
-        is_open = group_size is None and symmetric is None
+        is_open = group_size is None and symmetric is not False
         return [*integers(EVERY_WIDTH), *[preset("NVFP4A16", dtype)] * is_open]
     named = preset(name, dtype)
     if named.type == "int" and not named.inputs:

@@ -98,7 +98,8 @@ def test_blocks_solved_while_the_input_was_overwritten_are_not_resumed(quantize,
     other = models.make_model(num_hidden_layers=3, seed=1)
     other = models.save_model(other, tmp_path / "other", torch.bfloat16) / file.name
     original, overwritten = file.read_bytes(), other.read_bytes()
-    quantize(until=2, meddle=lambda index: index == 1 and file.write_bytes(overwritten))
+    with file.open("r+b", buffering=0) as stream:  # in place, for the writer may be reading it
+        quantize(until=2, meddle=lambda index: index == 1 and stream.write(overwritten))
     file.write_bytes(original)
     resumed = quantize()
     assert (resumed.metrics["blocks_resumed"], resumed.weights) == (1, whole.weights)

@@ -94,7 +94,8 @@ def undoable(
         most = power_of_two_below(stored.amin(2) / limits.smallest_normal).clamp(min=1)
         divisors = nearest_powers(divisors).clamp(least, most)
     queries, shared = heads
-    own = divisors[:, rows - scaling.shape[1] // queries * shared :].unflatten(1, (shared, 1, -1))
+    last = divisors[:, rows - scaling.shape[1] // queries * shared :]
+    own = torch.unflatten(last, 1, (shared, 1, -1))
     return own.expand(-1, -1, queries // shared, -1).flatten(1)
 
 

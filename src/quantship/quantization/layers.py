@@ -234,4 +234,5 @@ def _error(weight: torch.Tensor, quantized: torch.Tensor, seen: Statistics | Non
     """Each layer's relative error: in its output or, with no statistics, in its weights."""
     if seen:
         return relative_error(weight, quantized, seen.hessian)
-    return (quantized - weight).norm(dim=(1, 2)) / weight.norm(dim=(1, 2)).clamp(min=1e-30)
+    error, energy = (each.square().sum((1, 2)) for each in (quantized - weight, weight))
+    return (error / energy.clamp(min=1e-30)).sqrt()

@@ -44,7 +44,7 @@ def scattered(tokens: torch.Tensor, count: int) -> torch.Tensor:
 
 def tempered(tokens: torch.Tensor) -> torch.Tensor:
     """Tokens with the longest cut short. Otherwise an attention sink would decide the scaling."""
-    lengths = torch.linalg.vector_norm(tokens, dim=-1, keepdim=True, dtype=torch.float32)
+    lengths: torch.Tensor = tokens.float().norm(dim=-1, keepdim=True)
     allowed = LONGEST_TOKEN * lengths.sort(-2).values[..., lengths.shape[-2] // 2, None, :]
     return tokens * (allowed / lengths.clamp(min=1e-30)).clamp(max=1)
 

@@ -54,9 +54,6 @@ class Budget:
     units: tuple[Unit, ...]
     kv_cache: bool = False
 
-    def __str__(self) -> str:
-        return f"{self.bits:g} bits on average"
-
     @property
     def weights(self) -> int:
         return sum(unit.weights for unit in self.units)
@@ -138,7 +135,7 @@ def mix_metrics(planned: ModelInfo, dense: ModelInfo | None = None) -> dict[str,
     """Each unit's scheme and size, if they differ or if `dense`, the source, is given."""
     if not dense and len({packing.scheme for packing in planned.packings}) < 2:
         return {}
-    units, total = {}, 0
+    units, total = dict[str, dict[str, Any]](), 0
     for name, linears in unit_linears(dense or planned, planned.packed):
         packings = [planned.packed[linear] for linear in linears]
         size = sum(stored_size(packing.shape, packing.scheme) for packing in packings)

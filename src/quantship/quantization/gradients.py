@@ -54,7 +54,8 @@ class Backward:
             after = self._model.calls(index, [replay], [state])[0](cast(nn.Module, run))
             pairs = zip(_floats(_tree(after)), self._gradients[number], strict=True)
             reached = [(t, gradient()) for t, gradient in pairs if gradient and t.requires_grad]
-            torch.autograd.backward(*zip(*reached, strict=True))
+            outputs, gradients = zip(*reached, strict=True)
+            torch.autograd.backward(outputs, gradients)
         self._gradients[number] = self._kept(leaves)
 
     def _start(

@@ -80,7 +80,8 @@ def choose_mix(
     choice = cheapest_within(groups, budget.room)
     mix = [unit.candidates[taken] for unit, taken in zip(budget.units, choice, strict=True)]
     planned = with_method_recorded(budget.layout(mix), method)
-    metrics = mix_metrics(planned, budget.dense) | {"bytes": planned.size}
+    metrics = mix_metrics(planned, budget.dense)
+    metrics["bytes"] = planned.size
     _explain(metrics["mix"], budget, mix, costs)
     measure = MEASURES.get(output_of(source.info), "KL")
     metrics["mix"] |= {"measure": measure, "tokens": sum(len(row.ids) for row in rows)}

@@ -54,7 +54,7 @@ class Meter:
         self, units: Sequence[Unit], batches: Sequence[Batch], progress: Progress
     ) -> dict[str, list[float]]:
         """By unit, each candidate's cost for each prediction."""
-        backward, costs = Backward(self.model, batches, progress), {}
+        backward, costs = Backward(self.model, batches, progress), dict[str, torch.Tensor]()
         unit_of = {linear: unit for unit in units for linear in unit.linears}
         for index in tracked(range(self.model.depth)[::-1], "measuring each unit's cost", progress):
             for unit, each in self._block_costs(index, backward, batches, unit_of):
@@ -98,8 +98,9 @@ class Meter:
         for candidate in unit.candidates:
             grid = Grid(candidate.scheme, self.dtype)
             error = round_to_nearest(weight, grid, importance, self.ops).dequantize().sub_(weight)
-            of_inputs = sum(probe.of_inputs.get(candidate.inputs, 0) for probe in probes)
-            errors.append(error.square_().mul_(fisher).sum() + of_inputs)
+            errors.append(error.square_().mul_(fisher).sum())
+            if candidate.inputs:
+                errors[-1] += sum(probe.of_inputs[candidate.inputs] for probe in probes)
         return torch.stack(errors).cpu().double()
 
 
@@ -152,7 +153,7 @@ class _Probe:
     @property
     def fisher(self) -> torch.Tensor:
         """The rows' Fisher diagonal, times the number of rows that each stands for."""
-        return self._squares * self._counts[:, None]
+        return torch.mul(self._squares, self._counts[:, None])
 
     def _draw_rows(self, gradient: torch.Tensor, members: torch.Tensor) -> None:
         """A few rows cost most of the whole, so each is drawn by how much it seems to."""

@@ -25,6 +25,7 @@ from quantship.serving.layers import Layer, every_layer
 from quantship.serving.rules import ShardChecker, repacked
 from quantship.serving.versions import GROUP_SIZES
 from quantship.steps.common.options import Target
+from quantship.system.text import listed
 
 EVERY_WIDTH = range(2, 9)
 Shapes = tuple[tuple[tuple[int, ...], int], ...]  # of a unit's linears, and how many have each
@@ -62,7 +63,8 @@ def plan_budget(
         weights = sum(count * math.prod(shape) for shape, count in shapes)
         units.append(Unit(name, tuple(linears), weights, offered[kind]))
     budget = Budget(average_bits, dense, tuple(units), layout.kv_cache)
-    _require_within_reach(budget, scheme, is_narrowed=group_size is not None or bool(fixed))
+    narrowing = {"`scheme`": scheme, "`group_size`": group_size, "`overrides`": fixed}
+    _require_within_reach(budget, [option for option, value in narrowing.items() if value])
     return budget
 
 
@@ -158,7 +160,7 @@ def _candidates(
     return tuple(sorted(found, key=lambda candidate: candidate.size))
 
 
-def _require_within_reach(budget: Budget, scheme: str | None, is_narrowed: bool) -> None:
+def _require_within_reach(budget: Budget, narrowed_by: Sequence[str]) -> None:
     ends = ([unit.candidates[end] for unit in budget.units] for end in (0, -1))
     least, most = (budget.average(mix) for mix in ends)
     least, most = math.ceil(least * 1000) / 1000, math.ceil(most * 1000) / 1000
@@ -167,6 +169,6 @@ def _require_within_reach(budget: Budget, scheme: str | None, is_narrowed: bool)
     side = "above the largest" if budget.bits > most else "below the smallest"
     cause = f"`average_bits: {budget.bits:g}` is {side} mix that the target can serve"
     remedy = f"Choose from {least:g} to {most:g}." if least < most else f"Only {least:g} works."
-    if narrowing := [*["`scheme`"] * bool(scheme), *["`group_size` or `overrides`"] * is_narrowed]:
-        remedy += f" Without {' and '.join(narrowing)} the range may be wider."
+    if narrowed_by:
+        remedy += f" Without {listed(narrowed_by)} the range may be wider."
     raise RefusedError(OptionProblem(cause, "", remedy, option=("average_bits",)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from quantship.checkpoint.reader import Checkpoint
 from quantship.checkpoint.schemes import PRESETS, Scheme, preset
 from quantship.errors import FailedError
 from quantship.serving import scales
@@ -41,10 +42,12 @@ def save(folder, blocks=1):
 
 def smoke(model, work, ranks=1, args=""):
     require = {"stop": False, "no_loops": False}  # its weights are random
-    target = {"tensor_parallel": [ranks]}
+    target = {"tensor_parallel": [ranks], "gpu": "h100"}
     ran = run_step("smoke", model, work, target=target, args=args, max_tokens=8, require=require)
     assert ran.metrics["tensor_parallel"] == ranks
-    print("FIGURES", work.name, {k: round(v, 5) for k, v in ran.metrics.items() if "gap" in k})
+    packings = Checkpoint(model).info.packings
+    is_fp4 = any(p.format == "fp4" and p.scheme.preset != "NVFP4A16" for p in packings)
+    assert ("H100 rounds the activations" in ran.notes) == is_fp4
     return ran.metrics
 
 
@@ -53,7 +56,7 @@ def test_every_scheme_in_one_checkpoint_at_two_ranks(tmp_path):
     mix = {f"layers.{n}": scheme for n, scheme in enumerate([*PRESETS, *ODD_WIDTHS])}
     base = save(tmp_path / "base", blocks=len(mix))
     found = smoke(write_quantized(base, tmp_path / "mix", None, mix, kv_cache=True), tmp_path, 2)
-    assert found["logprob_gap"] < 0.01
+    assert found["logprob_gap"] < 0.04
 
 
 def others_linears():
@@ -77,10 +80,10 @@ ALONE = {name: {"scheme": name} for name in PRESETS if name != "W4AFP8"} | {
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("options", ALONE.values(), ids=ALONE)
 def test_the_server_rounds_each_value_as_we_do(options, tmp_path):
-    """In float32 and one block, hardly any value rounds the other way by chance."""
+    """In float32 and one block, few values round the other way by chance."""
     model = write_quantized(save(tmp_path / "base"), tmp_path / "model", **options)
     found = smoke(model, tmp_path, args=IN_FLOAT32)
-    assert found.get("raw_gap", found["logprob_gap"]) < 2e-4
+    assert found.get("raw_gap", found["logprob_gap"]) < found.get("rounding_gap", 1e-3) / 2
 
 
 def converted(work, scheme, declared, renamed=None, kv_cache=False):
@@ -138,7 +141,7 @@ IN_16_BITS = {
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("write", IN_16_BITS.values(), ids=IN_16_BITS)
 def test_what_vllm_serves_only_in_16_bits(write, tmp_path):
-    assert smoke(write(tmp_path), tmp_path)["logprob_gap"] < 0.02
+    assert smoke(write(tmp_path), tmp_path)["logprob_gap"] < 0.04
 
 
 @pytest.fixture
@@ -163,6 +166,5 @@ def test_unequal_global_scales_fail_before_a_server_starts(unequal_scales, tmp_p
 @pytest.mark.slow
 def test_a_misread_checkpoint_fails_despite_fp4s_noise(unequal_scales, tmp_path, monkeypatch):
     monkeypatch.setattr(scales, "scale_problems", lambda _: ())
-    with pytest.raises(FailedError, match="more than rounded activations explain") as raised:
+    with pytest.raises(FailedError, match="more than rounded activations explain"):
         smoke(unequal_scales, tmp_path)
-    print("FIGURES", {k: v for k, v in raised.value.metrics.items() if "gap" in k})

@@ -248,6 +248,7 @@ def test_we_round_inputs_only_where_the_server_does(
     model = Checkpoint(write_quantized(inputs / "base", tmp_path / "model", scheme))
     if capability:
         fake_gpus(tmp_path, monkeypatch, [Card("GPU-aa11", capability=capability)])
+    monkeypatch.setattr(reference, "choose_device", lambda _: torch.device("cpu"))
     server = SimpleNamespace(reference_kernels=not capability, stays=False)
     first, second = reference.own_readings(lambda run: run.weights, model, server, 0, tmp_path)
     assert bool(first.rounding) == bool(second.rounding) == (first is not second) == rounds
@@ -294,6 +295,18 @@ def test_the_largest_size_that_fits_is_served(inputs, targets, gpus, served):
 
 def test_one_token_far_out_is_rounding_and_many_a_little_out_are_not():
     assert smoke.typical_gap([0.05] * 9 + [10.7]) < 0.15 < smoke.typical_gap([0.3] * 40)
+
+
+def test_rounding_noise_fails_none_of_many_short_prompts_and_hides_no_misreading():
+    """The noise is as large as NVFP4's in a small model: about 0.4 a token."""
+    generator = torch.Generator().manual_seed(0)
+
+    def gaps(tokens, size):
+        return (size * torch.randn(tokens, generator=generator)).abs().tolist()
+
+    assert max(smoke.unexplained_gap(gaps(48, 0.55), gaps(48, 0.55)) for _ in range(1000)) < 0.15
+    assert smoke.unexplained_gap(gaps(400, 1.4), gaps(400, 0.55)) > 0.15
+    assert smoke.unexplained_gap([0.2] * 50, [0.0] * 50) == smoke.typical_gap([0.2] * 50)
 
 
 def test_a_model_that_the_rules_do_not_cover_is_planned_for_serving(tmp_path):

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
+from statistics import pstdev
 from typing import Any
 
 from quantship.checkpoint.reader import Checkpoint
@@ -105,11 +106,12 @@ def run_smoke_test(
         scratch,
     )
     gaps = [_token_gaps(*pair) or [0.0] for pair in zip(replies, readings, strict=True)]
-    raw, rounding_gaps = list(map(typical_gap, gaps)), list(map(_rounding_gap, readings, jittered))
-    typical = [max(0.0, gap - noise) for gap, noise in zip(raw, rounding_gaps, strict=True)]
+    noise = [[abs(a[at] - b[at]) for at in a] for a, b in zip(readings, jittered, strict=True)]
+    typical = list(map(unexplained_gap, gaps, noise))
     metrics |= {"logprob_gap": max(typical), "largest_logprob_gap": max(map(max, gaps))}
     if readings is not jittered:
-        metrics |= {"raw_gap": max(raw), "rounding_gap": max(rounding_gaps)}
+        metrics["raw_gap"] = max(map(typical_gap, gaps))
+        metrics["rounding_gap"] = max(map(typical_gap, noise))
     if test.no_loops:
         problems += loops(replies)
     if test.stop and template:  # a model without a template has no turns to end
@@ -250,10 +252,16 @@ def _token_gaps(reply: Reply, reference: Mapping[int, float]) -> list[float]:
     return [abs(reply.log_probabilities[at - 1] - ours) for at, ours in reference.items()]
 
 
-def _rounding_gap(first: Mapping[int, float], jittered: Mapping[int, float]) -> float:
-    return typical_gap([abs(score - jittered[at]) for at, score in first.items()])
-
-
 def typical_gap(gaps: Sequence[float]) -> float:
     """Average the gaps, each capped, since rounding to bfloat16 can move one token by 10 nats."""
     return sum(min(gap, 1.0) for gap in gaps) / max(len(gaps), MIN_GAP_TOKENS)
+
+
+def unexplained_gap(gaps: Sequence[float], noise: Sequence[float]) -> float:
+    """Take from the typical gap that between our own two readings, and twice its standard error.
+
+    Without the latter, one of many short prompts would fail by chance.
+    """
+    spread = pstdev([min(gap, 1.0) for gap in noise] or [0.0])
+    error = spread * math.sqrt(2 * len(noise)) / max(len(noise), MIN_GAP_TOKENS)
+    return max(0.0, typical_gap(gaps) - typical_gap(noise) - 2 * error)

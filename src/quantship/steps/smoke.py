@@ -226,6 +226,16 @@ def _rounding_facts(model: ModelInfo) -> dict[str, Any]:
     return {"rounded_as": gpu.name} if is_rounded or model.kv_cache else {}
 
 
+def _rounded_otherwise(model: ModelInfo, target: Target) -> list[str]:
+    """Note the schemes whose activations the target's GPU treats otherwise than this server."""
+    here, there = local_gpu() or CPU_STANDS_FOR, target.card
+    schemes = {packing.scheme for packing in model.packings if packing.format != "mxfp4"}
+    unlike = sorted(s.label for s in schemes if served_inputs(s, here) != served_inputs(s, there))
+    if not there or not unlike:
+        return []
+    return [f"The {there.name} rounds the activations of {listed(unlike)} otherwise than here."]
+
+
 def _inapplicable(
     options: Smoke, questions: Sequence[Question], model: ModelInfo, output: Output
 ) -> Iterator[Problem]:
@@ -301,6 +311,7 @@ def run(options: Smoke, job: Job) -> Outcome:
         ]
     if larger := [size for size in untried if size > ranks]:
         notes.append(f"It was not served at tensor parallel {listed(larger)}.")
+    notes += _rounded_otherwise(checkpoint.info, job.target)
     if not job.target.is_release(version.partition("+")[0]):
         notes.append(f"It was served by vLLM {version}, but the target is {job.target.vllm}.")
     verb = {"tokens": "answered", "embedding": "embedded"}.get(output, "scored")

@@ -157,9 +157,8 @@ class Fp8A16Kernel(ReferenceKernel, kernels.FP8ScaledMMLinearKernel):  # type: i
         block = self.config.weight_quant_key.scale.group_shape
         if block.row > 1 and block.col > 1:  # vLLM transposes all other weights
             scales = getattr(layer, "weight_scale_inv", None)
-            return rounding.scaled(
-                layer.weight, layer.weight_scale if scales is None else scales, block
-            )
+            scales = layer.weight_scale if scales is None else scales
+            return rounding.scaled(layer.weight, scales, block)
         return rounding.scaled(layer.weight.T, layer.weight_scale.reshape(-1, 1))
 
 

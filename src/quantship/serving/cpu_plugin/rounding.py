@@ -80,7 +80,7 @@ def int4_through_fp8(codes: Tensor, scales: Tensor) -> Tensor:
     row_scales = scales.float().abs().amax(-1, keepdim=True) / _FP8_LARGEST
     row_scales.clamp_(min=1 / (512 * _FP8_LARGEST))
     eighths = (scaled_fp8_quant(scales, row_scales)[0].float() / 8).to(_FP8)
-    products = codes.unflatten(-1, (scales.shape[-1], -1)) * eighths.float()[..., None]
+    products = torch.unflatten(codes, -1, (scales.shape[-1], -1)) * eighths.float()[..., None]
     return products.to(_FP8).float().flatten(-2) * (8 * row_scales)
 
 

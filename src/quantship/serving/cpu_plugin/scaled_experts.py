@@ -61,9 +61,9 @@ def _dequantized(codes: Tensor, parts: Any, block: tuple[int, int] | None) -> Te
         return torch.as_tensor(dequantize_to_dtype(codes, *scales, torch.float32, swizzle=False))
     if parts.dtype == "mxfp4":
         return torch.as_tensor(dequantize_mxfp4_e8m0(codes, parts.scale, torch.float32))
-    return rounding.scaled(
-        codes, parts.scale if block else parts.scale.view(len(codes), -1, 1), block
-    )
+    if block:
+        return rounding.scaled(codes, parts.scale, block)
+    return rounding.scaled(codes, parts.scale.view(len(codes), -1, 1))
 
 
 class RoundingExperts(ScaledExperts):

@@ -13,6 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
 from quantship.model.from_config import describe_from_config
+from quantship.model.rounding import with_rounding
 
 from support import architectures, models
 from support.merging import assert_close, load_strictly
@@ -178,6 +179,8 @@ def test_official_fp8_experts_that_stay_in_their_stacks(tmp_path):
     stored = Checkpoint(base)
     assert {(p.scheme.label, p.shape) for p in stored.info.packings} == {("FP8_BLOCK", (128, 384))}
     assert not stored.notes
+    rounded = with_rounding(stored).rounding.inputs
+    assert len(rounded) == len(weights) // 2 * 4 * 3  # each expert's three linears
     written = run_step("dequantize", base, tmp_path).path
     loaded = load_strictly(written, type(model))
     assert weights

@@ -152,7 +152,11 @@ def with_rounding(
     if not schemes and not info.kv_cache:
         return weights
     source = rewrite(dense.info).source
-    stored = {name: source(name).module for name in structure_of(weights.info).linears}
+    structure = structure_of(weights.info)
+    stored = {name: source(name).module for name in structure.linears}
+    for mixture in structure.mixtures:
+        if mixture.name in info.packed:  # its experts are packed in their stacks
+            stored |= dict.fromkeys(mixture.linears, mixture.name)
     inputs = {
         name: (schemes[module], _input_scale(checkpoint, module))
         for name, module in stored.items()

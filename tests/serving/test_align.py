@@ -111,7 +111,7 @@ def test_stacks_shared_experts_and_double_mlps_are_padded(tmp_path, model_type, 
     widths = dict.fromkeys(ARCHITECTURES[model_type].widths.values(), old)
     odd = {"n_shared_experts": 2} if model_type == "glm4_moe" else {"use_double_wide_mlp": True}
     odd |= {"mamba_n_groups": 2, "block_auto_adjust_ff_dim": True, "block_multiple_of": 96}
-    odd |= {"num_attention_heads": 8} if model_type == "gpt_oss" else {}
+    odd |= {"num_attention_heads": 8, "num_key_value_heads": 8} if model_type == "gpt_oss" else {}
     settings = {key: value for key, value in (widths | odd).items() if key in known}
     before = models.save_model(architectures.tiny_model(model_type, **settings), tmp_path / "base")
     if is_packed:

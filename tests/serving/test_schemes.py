@@ -108,10 +108,21 @@ def test_targets_are_resolved_as_vllm_resolves_them():
     assert "correct the quantization config" in problem.remedy
 
 
+def test_a_bare_models_exact_names_match_only_where_vllm_completes_them():
+    for model_type, codes in (("llama", set()), ("qwen3", {"skip-list"})):
+        model = describe_quantized(described(model_type, f"{model_type.title()}Model"), "W8A8")
+        named = with_targets(model, group_0=list(model.packed))
+        assert {problem.code for problem in said(named).problems} == codes
+
+
 def test_gptq_patterns_must_match_the_fused_name():
     model = describe_quantized(llama(), INT4, {"self_attn": INT8}, format="gptq")
     parts = {r"+:.*\.[qkvo]_proj": {"bits": 8, "group_size": 64}}
     assert the_problem(declaring(model, bits=4, group_size=128, dynamic=parts)).code == "targets"
+    reordered = {
+        pattern: own | {"desc_act": True} for pattern, own in model.declared["dynamic"].items()
+    }
+    assert the_problem(declaring(model, dynamic=reordered)).code == "desc-act"
     experts = describe_quantized(mixture(), INT4, {"experts": INT8}, format="gptq")
     assert said(experts).status == "unknown"
 

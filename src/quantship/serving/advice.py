@@ -20,13 +20,12 @@ _REMEDIES = {
     "packed-experts": "There is no exact repair: quantize it with `skip: experts`.",
     "stacks": "`align` does not turn stacks. `quantize` does, unless it skips the experts.",
     "fused": f"There is no exact repair: {_REQUANTIZE}.",
-    "mixed": f"There is no exact repair: {_REQUANTIZE}.",
     "kv-cache": "Keep the cache in 16 bits: leave `kv_cache` out, or take it out of the config.",
     "desc-act": f"There is no exact repair: {_REQUANTIZE}, or serve it on vLLM {OLD.release}.",
 }
 UNKNOWN = "unknown"
 UNKNOWN_REMEDY = "Only serving it can tell: add a `smoke` step."
-_ANY_SIZE = ("format", "config", "skip-list", "targets")
+_ANY_SIZE = ("format", "config", "skip-list", "targets", "mixed")
 
 
 @dataclass(frozen=True)

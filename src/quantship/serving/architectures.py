@@ -27,6 +27,7 @@ class Architecture:
     quantizes_routers: bool = False  # likewise
     drops_mtp: bool = False  # whether it passes over the tensors for speculative decoding
     renames_lists: bool = True  # whether the config's lists of modules are renamed as tensors are
+    wraps_bare_names: bool = False  # whether a bare model's exact names in them get its `model.`
     unlisted_fusions: tuple[str, ...] = ()  # that it looks up there by their own name only
     tied: bool | None = None  # whether the head is the embedding, if it does not ask the config
     reorders_rotary_rows: bool = False  # of q and k, and only in weights and scales
@@ -56,8 +57,8 @@ _ONE_WIDTH: Mapping[Kind, str] = {"experts": "intermediate_size"}
 _MOE: Mapping[Kind, str] = {"mlp": "intermediate_size", "experts": "moe_intermediate_size"}
 _COPIED: Final = "copied on request"
 
-_LLAMA = Architecture("LlamaForCausalLM", pools=True)
-_NATIVE = replace(_LLAMA, needs=_SILU)  # Llama itself runs on transformers' own code
+_LLAMA = Architecture("LlamaForCausalLM", pools=True, wraps_bare_names=True)
+_NATIVE = replace(_LLAMA, needs=_SILU, wraps_bare_names=False)  # Llama runs on transformers' code
 _GEMMA_3 = Architecture("Gemma3ForCausalLM")
 _GEMMA_4 = Architecture("Gemma4ForCausalLM", widths=_MOE)
 _LLAMA_4 = Architecture(
@@ -136,7 +137,7 @@ ARCHITECTURES = {
         expert_for_each_rank=True,
     ),
     "ministral3": replace(_NATIVE, generator="Ministral3ForCausalLM"),
-    "mistral": replace(_NATIVE, generator="MistralForCausalLM"),
+    "mistral": replace(_NATIVE, generator="MistralForCausalLM", wraps_bare_names=True),
     "mistral3": _seeing(_NATIVE, "Mistral3"),
     "mixtral": Architecture("MixtralForCausalLM", pools=True, widths=_ONE_WIDTH),
     "nemotron_h": Architecture(

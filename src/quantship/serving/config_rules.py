@@ -34,13 +34,14 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
     if declared and model.packed and not in_config and method_of(declared) != "modelopt":
         cause = "it has no `quantization_config`, and vLLM does not look in the file beside it"
         yield Problem(cause, "config.json", code="config")
+    settings = [declared, *(own or {} for own in (declared.get("dynamic") or {}).values())]
     for packing in model.packings:
         if reason := unsupported_reason(packing, rules):
             code = "too-new" if is_too_new(packing, rules) else "format"
             yield Problem(f"{vllm} {reason}", code=code)
         if not (allowed := rules.formats.get(packing.format)):
             continue
-        flagged = declared.get("desc_act") or "weight_g_idx" in packing.parts
+        flagged = any(own.get("desc_act") for own in settings) or "weight_g_idx" in packing.parts
         if flagged and packing.scheme.group_size != PER_CHANNEL and not allowed.desc_act:
             yield Problem(f"{vllm} does not serve grouped `desc_act`", code="desc-act")
         if cause := _misnamed_part(packing):

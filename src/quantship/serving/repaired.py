@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quantship.checkpoint.description import ModelInfo, as_dense, with_method, without_quantization
+from quantship.checkpoint.headers import TensorInfo
 from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.model.layout import packed_layout
 from quantship.model.structure import Structure
@@ -111,11 +112,13 @@ def _padded_dense(checker: ShardChecker, widths: Mapping[str, int]) -> ModelInfo
     model = checker.model
     dense = as_dense(model, model.dtype)
     config, tensors = copy.deepcopy(without_quantization(model.config)), dict(dense.tensors)
-    for name, growth in paddable(model, checker.structure).items():
-        if name in tensors and checker.architecture.widths.get(growth.layer.kind) in widths:
-            shape, wider = list(tensors[name].shape), padded(checker, growth.layer, widths)
-            shape[growth.axis] = shape[growth.axis] * wider.width // growth.layer.width
-            tensors[name] = replace(tensors[name], shape=tuple(shape))
+    settings = checker.architecture.widths
+    before = {key: checker.base_width(key) for key in widths}
+    for name, growth in paddable(model, checker.structure).items() if widths else ():
+        if name in tensors and (key := settings.get(growth.layer.kind, "")) in widths:
+            shape = list(tensors[name].shape)
+            shape[growth.axis] = shape[growth.axis] * widths[key] // before[key]
+            tensors[name] = TensorInfo(tensors[name].dtype, tuple(shape))
     for key, width in widths.items():
         _set_width(config, key, width)
     # Unlike `dequantize`, this leaves every type as it is.

@@ -83,7 +83,8 @@ def _can_repack(checker: ShardChecker) -> bool:
             return False
         if packing.format not in WITHOUT_WORDS:
             return True
-        parts = WRITABLE[packing.format].layout(*packing.shape, packing.scheme)
+        outputs, inputs = packing.shape
+        parts = WRITABLE[packing.format].layout(outputs, inputs, packing.scheme)
         return not packing.variant and set(packing.parts) == parts.keys()
 
     model = checker.model

@@ -156,10 +156,10 @@ class ShardChecker:
             return False
         if any(mixture.count % ranks for mixture in self.structure.mixtures):
             return False
-        if not (packing := experts[-1].packing):
+        if not (formats := {layer.packing.format for layer in experts if layer.packing}):
             return self.model_type != "gpt_oss"  # which insists that its width divides
         # The kernel that AWQ falls back on looks for its zero points as if experts were split.
-        falls_back = packing.format == "awq" and any(self._slow(layer, 1) for layer in experts)
+        falls_back = "awq" in formats and any(self._slow(layer, 1) for layer in experts)
         return self.architecture.packed_experts == "all" and not falls_back
 
     def slow_kernels(self, ranks: int, layers: Collection[Layer] | None = None) -> list[str]:

@@ -1,7 +1,7 @@
 """Whether vLLM, going by the quantization config, expects each module as the files hold it."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -123,6 +123,11 @@ def declared_linears(dense: ModelInfo, rules: Rules) -> list[str]:
     return found
 
 
+def _wrapped(name: str) -> str:
+    """A bare model's files leave out the `model.` that vLLM has."""
+    return f"model.{name}" if name.startswith("layers.") else name
+
+
 def _served(name: str, architecture: Architecture, model_type: str = "") -> str:
     """vLLM's name for a stored one. Only with the type are the parts within a block renamed."""
     name, found = _DECODER.subn(f"{architecture.decoder}.", name)
@@ -137,8 +142,7 @@ def _modules(
     """Yield the modules that vLLM quantizes unless the config says otherwise."""
 
     def named(name: str) -> str:
-        name = f"model.{name}" if name.startswith("layers.") else name  # as in a bare model
-        return _served(name, architecture, model.config["model_type"])
+        return _served(_wrapped(name), architecture, model.config["model_type"])
 
     is_head_built_so = structure.task == "generate" and method_of(model.declared) == "modelopt"
     linears = [structure.head] if structure.task == "classify" or is_head_built_so else []
@@ -162,6 +166,11 @@ def _expectation(
     declared = model.declared
     model_type = model.config["model_type"] if architecture.renames_lists else ""
     served = partial(_served, architecture=architecture, model_type=model_type)
+
+    def whole(names: Iterable[str]) -> list[str]:
+        """Rename a list of modules' whole names."""
+        return [served(_wrapped(name) if architecture.wraps_bare_names else name) for name in names]
+
     if method in rules.formats and not rules.formats[method].can_skip:
         return lambda module: {True}
     if method == "awq":
@@ -173,14 +182,13 @@ def _expectation(
     if method == "gptq":
         return _gptq(model, served, sees_tensors)
     if method == "compressed-tensors":
-        return _compressed_tensors(declared, served)
+        return _compressed_tensors(declared, served, architecture.wraps_bare_names)
     if method == "fp8":
         names = declared.get("ignored_layers") or declared.get("modules_to_not_convert") or []
-        return _fp8({served(name) for name in names})
+        return _fp8(set(whole(names)))
     if method == "modelopt":
         names = declared.get("ignore", declared.get("exclude_modules")) or []
-        mixed = {served(name) for name in declared.get("quantized_layers") or ()}
-        return _modelopt([served(name) for name in names], mixed)
+        return _modelopt(whole(names), set(whole(declared.get("quantized_layers") or ())))
     if method == "mxfp4":
         return lambda module: {module.is_experts}
     return lambda module: set()
@@ -231,10 +239,15 @@ def _gptq_scheme(settings: Mapping[str, Any]) -> Scheme | bool:
     return Scheme(settings["bits"], settings["group_size"], bool(settings.get("sym", True)))
 
 
-def _compressed_tensors(declared: Mapping[str, Any], served: Callable[[str], str]) -> Expectation:
+def _compressed_tensors(
+    declared: Mapping[str, Any], served: Callable[[str], str], wraps_bare_names: bool
+) -> Expectation:
     groups = (declared.get("config_groups") or {}).values()
     schemes = {t: group_scheme(g) or False for g in groups for t in g.get("targets") or []}
-    ignoring, naming = _lookup(declared.get("ignore") or [], served), _lookup([*schemes], served)
+    ignoring, naming = (
+        _lookup([x for x in entries if wraps_bare_names or not x.startswith("layers.")], served)
+        for entries in (declared.get("ignore") or [], schemes)
+    )
 
     def scheme_of(target: str | None) -> Scheme | bool:
         return schemes.get(target or "Linear", False)

@@ -14,6 +14,7 @@ from quantship.errors import Problem
 from quantship.model.rewrites import Rewritten, rewrite
 from quantship.progress import Progress, tracked
 from quantship.serving.config_rules import reorders_columns
+from quantship.serving.kernels import kernels_for
 from quantship.serving.layers import INPUTS, OUTPUTS, Layer, every_layer
 from quantship.serving.parts import narrowed
 from quantship.serving.rules import ShardChecker
@@ -32,6 +33,8 @@ def can_shard(layer: Layer, checker: ShardChecker) -> bool:
 
     A dense layer that divides evenly cannot be cut wrongly, and `desc_act` is not cut by group.
     """
+    if layer.packing and not kernels_for(layer.packing.scheme):
+        return False  # the rules have not said that its shapes can be cut
     return bool(layer.packing and layer.packing.format in WRITABLE) and not reorders_columns(
         checker.model
     )

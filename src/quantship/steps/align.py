@@ -23,7 +23,7 @@ from quantship.serving.rules import ShardChecker
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.options import Choice, OneOrMore, Options, Target
 from quantship.steps.common.resources import tensor_memory
-from quantship.steps.quantize.options import WEIGHT_ONLY_INTEGERS, PresetName, Quantize
+from quantship.steps.quantize.options import WEIGHT_ONLY_INTEGERS, Override, PresetName, Quantize
 
 _AnyCase = BeforeValidator(lambda name: name.upper() if isinstance(name, str) else name)
 
@@ -40,7 +40,7 @@ class Align(Options):
 def resolve_options(options: Align, model: ModelInfo, followers: Sequence[Options]) -> Align:
     """Take a dense model's schemes and group size from each later `quantize`, to pad for them."""
     later = [] if model.packed else [f for f in followers if isinstance(f, Quantize)]
-    rules = [rule for step in later for rule in (step, *step.overrides)]
+    rules: list[Quantize | Override] = [rule for step in later for rule in (step, *step.overrides)]
     integers = (rule for rule in rules if rule.scheme in (None, "auto", *WEIGHT_ONLY_INTEGERS))
     asked = [rule.group_size for rule in integers if rule.group_size != "auto"]
     update: dict[str, object] = {}

@@ -148,12 +148,16 @@ def test_every_architecture_is_served_as_calibrated(quantize, save, monkeypatch,
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):  # a folded one would be rounded to 16 bits
             parameter.data.zero_()
-    base, options = save(model), {"scheme": "W8A8"}
-    if not getattr(model.config.get_text_config(), "kv_lora_rank", None):
-        options |= KV
+    base, options = save(model), {"scheme": "W8A8"} | KV
     if model_type in ("qwen3_next", "qwen3_5_moe"):  # norms of 1 + w hold no exact power of two
         options["tolerance"] = 2e-3
-    assert_served_as_calibrated(quantize, monkeypatch, base, **options)
+    ran = assert_served_as_calibrated(quantize, monkeypatch, base, **options)
+    written = Checkpoint(ran.path)
+    scales = [written.read(name).item() for name in sorted(written.info.cache_scales)]
+    if getattr(model.config.get_text_config(), "num_kv_shared_layers", 0):
+        assert set(scales) == {1}
+    elif model_type == "deepseek_v3":
+        assert scales[::2] == scales[1::2]
 
 
 @pytest.mark.slow

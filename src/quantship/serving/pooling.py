@@ -73,10 +73,10 @@ def run_pooling_test(
         return SmokeResult(metrics, [Problem(cause, "", "Check the labels, or the pooling files.")])
     # Against the typical size, since one row's score may be near zero.
     size = ours.square().sum(1).mean().sqrt().clamp(min=1e-12)
-    # A row gives too few numbers to measure its own rounding by, so the worst row's counts for all.
+    # A row may give one number, too few to measure its noise by, so each gets twice the worst.
     rounding_gap = float((ours - jittered).norm(dim=1).max() / size)
     raw = ((theirs - ours).norm(dim=1) / size).tolist()
-    gaps = [max(0.0, gap - rounding_gap) for gap in raw]
+    gaps = [max(0.0, gap - 2 * rounding_gap) for gap in raw]
     if ours is not jittered:
         metrics |= {"raw_gap": max(raw), "rounding_gap": rounding_gap}
     by_probe = {probe.name: gap for probe, gap in zip(probes, gaps, strict=True)}

@@ -40,7 +40,7 @@ class Align(Options):
 def resolve_options(options: Align, model: ModelInfo, followers: Sequence[Options]) -> Align:
     """Take a dense model's schemes and group size from each later `quantize`, to pad for them."""
     later = [] if model.packed else [f for f in followers if isinstance(f, Quantize)]
-    rules: list[Quantize | Override] = [rule for step in later for rule in (step, *step.overrides)]
+    rules: list[Quantize | Override] = [*later, *(o for step in later for o in step.overrides)]
     integers = (rule for rule in rules if rule.scheme in (None, "auto", *WEIGHT_ONLY_INTEGERS))
     asked = [rule.group_size for rule in integers if rule.group_size != "auto"]
     update: dict[str, object] = {}

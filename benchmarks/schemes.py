@@ -32,6 +32,7 @@ SETTINGS = {
     "FP8_DYNAMIC": [{}, _IMATRIX],
     "FP8_BLOCK": [_ONLY_DOWN, _ONLY_DOWN | _MSE],
 }
+SLACK = 0.002  # bits a weight, for the few bytes of each layer that a budget does not count
 UNIFORM = {
     4.25: [{"scheme": "W4A16", "group_size": 64}, {"scheme": "MXFP4A16"}],
     4.5: [
@@ -58,7 +59,9 @@ def against_llmcompressor(scheme, every_setting, bench, model, rows, heldout):
 
 
 def mixed(bench, model, rows, heldout):
-    options = [o for bits, alike in UNIFORM.items() for o in (*alike, {"average_bits": bits})]
+    options = [
+        o for bits, alike in UNIFORM.items() for o in (*alike, {"average_bits": bits - SLACK})
+    ]
     runs = [bench.quantize(model, rows, effort="fast", **each) for each in options]
     kls = bench.kls([run.folder for run in runs], model, heldout)
     sizes = [sum(f.stat().st_size for f in run.folder.glob("*.safetensors")) for run in runs]

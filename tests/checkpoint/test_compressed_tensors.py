@@ -19,6 +19,7 @@ from quantship.checkpoint.schemes import PRESETS, Scheme, preset
 from quantship.checkpoint.writer import write_checkpoint
 from quantship.errors import RefusedError
 from quantship.model.from_config import describe_from_config
+from quantship.quantization.layout import transformers_limits
 
 from support import architectures, models
 from support.schemes import WHOLE_BLOCKS, describe_quantized, rounded, write_quantized
@@ -153,7 +154,9 @@ def test_an_export_of_experts_is_read_as_we_read_it(dense, tmp_path, name):
         theirs = decompressed(ours.parts(module), group)
         torch.testing.assert_close(theirs, ours.dense().load(f"{module}.weight"), **BFLOAT16)
     # Whoever wrote them, transformers 5.27 drops experts' global scales, and fails on the others.
-    if name not in ("NVFP4", "NVFP4A16", "W8A8", "FP8_BLOCK"):
+    is_noted = any(transformers_limits(ours.info))
+    assert is_noted == (name in ("NVFP4", "NVFP4A16", "W8A8", "FP8_BLOCK"))
+    if not is_noted:
         assert_loads(folder)
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,7 +9,7 @@ from compressed_tensors.quantization.lifecycle.forward import forward_quantize
 from transformers import AutoModelForCausalLM
 
 from quantship.checkpoint.reader import Checkpoint
-from quantship.checkpoint.schemes import PRESETS
+from quantship.checkpoint.schemes import EVERY_ROW, PER_CHANNEL, PRESETS, Scheme
 from quantship.model.batches import TokenRow
 from quantship.model.rounding import round_inputs, with_rounding
 from quantship.model.streamed import StreamedModel
@@ -126,6 +127,22 @@ def in_transformers(folder):
 )
 def test_a_model_runs_as_compressed_tensors_runs_it(bases, tmp_path, name, overrides):
     folder = write_quantized(bases["llama"], tmp_path / "out", name, overrides)
+    assert_rounded_alike(Checkpoint(folder), in_transformers(folder), tmp_path)
+
+
+def test_another_tools_static_inputs_keep_their_zero_points(bases, tmp_path):
+    inputs = Scheme(8, PER_CHANNEL, symmetric=True, rows=EVERY_ROW)
+    scheme = replace(PRESETS["W8A8"], inputs=inputs).with_scales_in("bfloat16")
+    folder = write_quantized(bases["llama"], tmp_path / "out", scheme)
+
+    def shift(tensors):  # so far that many inputs are clipped
+        for name in [name for name in tensors if name.endswith("input_scale")]:
+            tensors[name.replace("_scale", "_zero_point")] = torch.tensor([-120], dtype=torch.int8)
+
+    models.edit_tensors(folder / "model.safetensors", shift)
+    declared = Checkpoint(folder).info.declared
+    declared["config_groups"]["group_0"]["input_activations"]["symmetric"] = False
+    models.edit_json(folder / "config.json", quantization_config=declared)
     assert_rounded_alike(Checkpoint(folder), in_transformers(folder), tmp_path)
 
 

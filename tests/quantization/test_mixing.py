@@ -105,9 +105,14 @@ def test_the_scheme_and_the_target_decide_the_family(uneven, target, scheme, pre
     assert {each.preset for each in offered(budget, "qkv_proj")} == presets
 
 
-def test_a_symmetric_mix_keeps_nvfp4(uneven):
-    schemes = offered(budget_for(uneven[0], 5, None, None, None, True), "qkv_proj")
-    assert {(s.type, s.symmetric) for s in schemes} == {("int", True), ("float", True)}
+def test_zero_points_are_offered_only_on_request(uneven):
+    def kinds(**options):
+        settled = check_step("quantize", uneven[0], average_bits=5, **uneven[1] | options).options
+        budget = budget_for(uneven[0], 5, None, None, None, settled.symmetric)
+        return {(s.type, s.symmetric) for s in offered(budget, "qkv_proj")}
+
+    assert kinds() == {("int", True), ("float", True)}
+    assert kinds(symmetric=False) == {("int", True), ("int", False), ("float", True)}
 
 
 def test_the_gpu_decides_what_runs_and_whether_inputs_are_rounded(uneven):
@@ -250,7 +255,7 @@ def test_a_mixtures_experts_take_a_scheme_for_each_block(options, uneven, tmp_pa
     written = Checkpoint(ran.path).info
     first, second = (written.packed[f"model.layers.{n}.mlp.experts.3.up_proj"] for n in (0, 1))
     assert first.scheme.bits > second.scheme.bits
-    assert "from block to block, which vLLM loads and transformers does not" in ran.notes
+    assert "experts whose schemes differ from block to block" in ran.notes
     assert not problems_at(ShardChecker(written, Target().rules), [1])
     assert kl(ran, tmp_path) < 0.1
 

@@ -1,7 +1,7 @@
 """Reading a checkpoint one tensor at a time."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -24,6 +24,7 @@ class Rounding:
     inputs: Mapping[str, tuple[Scheme, torch.Tensor | None]]
     cache: Mapping[str, tuple[torch.Tensor, torch.Tensor]]  # of the keys and of the values
     queries: bool = False  # whether attention rounds them too, where it has an FP8 cache
+    zero_points: Mapping[str, int] = field(default_factory=dict)  # of static, asymmetric inputs
 
 
 @dataclass(frozen=True)

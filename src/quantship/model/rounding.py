@@ -32,7 +32,10 @@ _ROUNDED_QUERIES = "quantship_rounded_queries"  # our entry among transformers' 
 
 
 def round_inputs(
-    values: torch.Tensor, scheme: Scheme, stored_scale: torch.Tensor | None = None
+    values: torch.Tensor,
+    scheme: Scheme,
+    stored_scale: torch.Tensor | None = None,
+    zero_point: int = 0,
 ) -> torch.Tensor:
     """Inputs of ... x features as a kernel sees them, given the file's scale if there is one."""
     features = values.shape[-1]
@@ -46,14 +49,16 @@ def round_inputs(
     else:
         scales = _dynamic_scales(groups, scheme, stored_scale) if scheme.dynamic else stored_scale
         assert scales is not None
-        rounded = _round_(groups / scales.clamp(min=SMALLEST_SCALE), scheme).mul_(scales)
+        rounded = _round_(groups / scales.clamp(min=SMALLEST_SCALE), scheme, zero_point).mul_(
+            scales
+        )
     return rounded.flatten(-2)[..., :features].to(values.dtype)
 
 
-def _round_(steps: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+def _round_(steps: torch.Tensor, scheme: Scheme, zero_point: int) -> torch.Tensor:
     if scheme.type == "float":
         return MINIFLOATS[scheme.bits].round_(steps)
-    return steps.round_().clamp_(-_largest(scheme) - 1, _largest(scheme))
+    return steps.round_().clamp_(-_largest(scheme) - 1 - zero_point, _largest(scheme) - zero_point)
 
 
 def _largest(scheme: Scheme) -> float:
@@ -164,14 +169,12 @@ def with_rounding(
     }
     cached = attention_modules(weights.info) if info.kv_cache else ()
     cache = {name: checkpoint.cache_scales(name) for name in cached}
-    return replace(weights, rounding=Rounding(inputs, cache, queries))
+    zeros = {name: f"{stored[name]}.input_zero_point" for name in inputs}
+    zero_points = {n: int(checkpoint.read(z).max()) for n, z in zeros.items() if z in info.tensors}
+    return replace(weights, rounding=Rounding(inputs, cache, queries, zero_points))
 
 
 def _input_scale(checkpoint: Checkpoint, module: str) -> torch.Tensor | None:
-    packing = checkpoint.info.packed[module]
-    if (inputs := packing.scheme.inputs) and not (inputs.dynamic or inputs.symmetric):
-        cause = "its inputs are rounded with a fixed zero point, which quantship cannot reproduce"
-        raise refusal(cause, module, "Run `dequantize`, then `quantize`.")
     scale = checkpoint.input_scale(module)
     return None if scale is None else scale.float().amax()
 
@@ -182,11 +185,12 @@ def round_in_block(block: nn.Module, index: int, model: ModelInfo, rounding: Rou
 
     def rounder(linears: Sequence[str], shared: Callable[..., torch.Tensor] = torch.amax) -> Round:
         """vLLM rounds the inputs of all that it fuses once, with one of their scales."""
-        if not (found := [inputs[name] for name in linears if name in inputs]):
+        if not (names := [name for name in linears if name in inputs]):
             return unrounded
-        scales = [scale for _, scale in found if scale is not None]
+        scales = [scale for name in names if (scale := inputs[name][1]) is not None]
         scale = shared(torch.stack(scales)) if scales else None
-        return partial(round_inputs, scheme=found[0][0], stored_scale=scale)
+        scheme, zero_point = inputs[names[0]][0], rounding.zero_points.get(names[0], 0)
+        return partial(round_inputs, scheme=scheme, stored_scale=scale, zero_point=zero_point)
 
     for stage in structure.blocks[index].stages:
         if inputs.keys().isdisjoint(stage.linears):

@@ -27,6 +27,7 @@ from quantship.quantization.engines.bridge import run_engine
 from quantship.quantization.export import Exported, export
 from quantship.quantization.grid import Grid
 from quantship.quantization.journal import Journals
+from quantship.quantization.layout import transformers_limits
 from quantship.quantization.overflow import Float16OverflowError
 from quantship.quantization.rescaling import with_method_recorded
 from quantship.quantization.rtn import round_model
@@ -158,6 +159,7 @@ def _attempt(
             done = calibrator.quantize(rows, output, progress)
     counts = {f"calibration_{name}": count for name, count in token_counts(rows).items()}
     notes = [*checkpoint.notes, *calibration_notes(rows), *chosen.notes, *done.notes]
+    notes += transformers_limits(planned)
     return replace(done, metrics=counts | chosen.metrics | done.metrics, notes=notes)
 
 

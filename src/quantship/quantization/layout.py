@@ -48,6 +48,26 @@ def quantized_layout(
     return packed_layout(dense, format, schemes, kv_cache)
 
 
+def transformers_limits(model: ModelInfo) -> Iterator[str]:
+    """Yield a note for each way in which transformers would misload what vLLM loads."""
+    if model.declared.get("quant_method") != "compressed-tensors":
+        return
+    schemes = {packing.scheme for packing in model.packings}
+    firsts = (name for name in model.packed if ".experts.0." in name)
+    experts = {model.packed[name].scheme for name in firsts}
+    if any(scheme.has_global_scale for scheme in experts):
+        fault = "drops the global scales of NVFP4 experts, and so computes with wrong weights"
+    elif len(experts) > 1:
+        fault = "does not load experts whose schemes differ from block to block"
+    elif unread := [s for s in experts if s.preset in ("W8A8", "FP8_BLOCK") or not s.symmetric]:
+        fault = f"does not load experts in {unread[0].label}"
+    elif len(schemes) > 1 and not all(scheme.symmetric for scheme in schemes):
+        fault = "does not load a mix that has zero points"
+    else:
+        return
+    yield f"transformers {fault}, though vLLM has no such limit. Run `dequantize` to use it there."
+
+
 def written_dtype(model: ModelInfo, schemes: Iterable[Scheme]) -> str:
     """Quantized kernels compute in 16 bits. Only bfloat16 has float32's range, and suits W4AFP8."""
     is_half = model.dtype == "float16" and all(scheme.preset != "W4AFP8" for scheme in schemes)

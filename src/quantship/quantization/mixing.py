@@ -17,7 +17,6 @@ from quantship.checkpoint.schemes import Scheme
 from quantship.errors import FailedError, Problem, RefusedError
 from quantship.evaluation.kinds import output_of
 from quantship.model.batches import TokenRow, make_batches
-from quantship.model.catalog import structure_of
 from quantship.model.hardware import fast_float32_products, hardware_for
 from quantship.model.skeleton import explained
 from quantship.model.streamed import StreamedModel
@@ -85,7 +84,7 @@ def choose_mix(
     _explain(metrics["mix"], budget, mix, costs)
     measure = MEASURES.get(output_of(source.info), "KL")
     metrics["mix"] |= {"measure": measure, "tokens": sum(len(row.ids) for row in rows)}
-    return planned, Exported(metrics=metrics, notes=list(_notes(budget, mix)))
+    return planned, Exported(metrics=metrics, notes=list(_notes(mix)))
 
 
 def _measured_rows(rows: Sequence[TokenRow]) -> list[TokenRow]:
@@ -169,20 +168,9 @@ def _explain(shown: dict[str, Any], budget: Budget, mix: Sequence[Candidate], co
     shown["uniform"] = {"scheme": rival.label, "bits": bits, "cost": sum(its_costs)}
 
 
-def _notes(budget: Budget, mix: Sequence[Candidate]) -> Iterator[str]:
+def _notes(mix: Sequence[Candidate]) -> Iterator[str]:
     if widths := sorted({candidate.scheme.bits for candidate in mix}.difference(MARLIN_BITS)):
         yield (
             f"vLLM runs the layers of {listed(map(str, widths), 5)} bits with Humming, which "
             "compiles its kernels as the server first starts. `scheme: W4A16` keeps to 4 and 8."
-        )
-    if len(schemes := {each.scheme for each in mix}) > 1 and not all(s.symmetric for s in schemes):
-        yield (
-            "It is a mix with zero points, which vLLM loads and transformers does not. "
-            "`symmetric: true` leaves them out, for a slightly larger error."
-        )
-    experts = {mixture.name for mixture in structure_of(budget.dense).mixtures}
-    if len({c.scheme for u, c in zip(budget.units, mix, strict=True) if u.name in experts}) > 1:
-        yield (
-            "Its experts' schemes differ from block to block, which vLLM loads and transformers "
-            "does not. To give them all one, add an override that matches `experts`."
         )

@@ -38,13 +38,13 @@ def plan_budget(
     average_bits: float,
     scheme: str | None = None,
     group_size: int | None = None,
-    symmetric: bool | None = None,
+    symmetric: bool = True,
     fixed: Collection[str] = (),
 ) -> Budget:
     """Offer a choice to all that `layout` packs, but for the `fixed` modules, which stay as there.
 
-    `scheme` is a preset's name, and chooses the family. A `group_size` or `symmetric` that is given
-    holds for every integer scheme.
+    `scheme` is a preset's name, and chooses the family. A `group_size` holds for every integer
+    scheme, and those may have zero points unless they must be `symmetric`.
     """
     dense, checker = as_dense(model, layout.dtype), ShardChecker(layout, target.rules)
     family = _family(scheme, layout.dtype, target, group_size, symmetric)
@@ -69,7 +69,7 @@ def plan_budget(
 
 
 def _family(
-    name: str | None, dtype: str, target: Target, group_size: int | None, symmetric: bool | None
+    name: str | None, dtype: str, target: Target, group_size: int | None, symmetric: bool
 ) -> list[Scheme]:
     """The named scheme with those of another width that suit it, or else weight-only ones."""
 
@@ -80,15 +80,13 @@ def _family(
             for bits in widths
             for size in sizes
             # At 8 bits zero points gain nothing, and Marlin does not take them.
-            for is_symmetric in ((True, False) if symmetric is None else (symmetric,))
-            if is_symmetric or bits < 8 or symmetric is False
+            for is_symmetric in ((True,) if symmetric or bits == 8 else (True, False))
         ]
 
     if not name and target.rules.predates_current:  # the rules cannot vouch for the others
         return integers(MARLIN_BITS)
     if not name:  # at 4.5 bits, NVFP4's small groups often beat any integers
-        is_open = group_size is None and symmetric is not False
-        return [*integers(EVERY_WIDTH), *[preset("NVFP4A16", dtype)] * is_open]
+        return [*integers(EVERY_WIDTH), *[preset("NVFP4A16", dtype)] * (group_size is None)]
     named = preset(name, dtype)
     if named.type == "int" and not named.inputs:
         return integers(MARLIN_BITS)

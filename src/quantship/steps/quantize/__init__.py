@@ -123,7 +123,7 @@ def _budget(
         return None
     fixed = overridden(layout.packed, [override.match for override in options.overrides])
     group_size = None if options.group_size == "auto" else options.group_size
-    family = (options.scheme, group_size, options.symmetric)
+    family = (options.scheme, group_size, bool(options.symmetric))
     return plan_budget(model, layout, target, options.average_bits, *family, fixed)
 
 

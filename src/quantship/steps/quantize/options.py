@@ -173,7 +173,7 @@ def with_defaults(options: Quantize) -> Quantize:
     usual = "awq" if method == "awq" and options.bits == 4 else "gptq"
     format = options.format or (COMPRESSED_TENSORS if options.scheme_options else usual)
     symmetric = options.symmetric
-    if symmetric is None and not options.average_bits:
+    if symmetric is None:
         # The presets are symmetric, and transformers loads no mix that has zero points.
         is_usual = format == "gptq" or options.bits == 8 or bool(options.scheme_options)
         symmetric = engine.symmetric if engine else is_usual

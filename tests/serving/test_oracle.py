@@ -16,6 +16,7 @@ from quantship.checkpoint.config_groups import group_scheme
 from quantship.checkpoint.description import describe
 from quantship.checkpoint.folder import local_folder
 from quantship.checkpoint.schemes import PRESETS, Scheme, preset
+from quantship.errors import RefusedError
 from quantship.model.fusion import fused, plain_linears
 from quantship.progress import silent
 from quantship.quantization.layout import quantized_layout
@@ -111,7 +112,12 @@ def cases_of(model_type, work):
                 work / f"{model_type}-{size}-{number}",
                 rng.choice([1, 2, 2, 3, 4, 4, 8]),
             )
-            case = judged(model := random_storage(rng, dense), folder, ranks, rng)
+            model = random_storage(rng, dense)
+            try:
+                case = judged(model, folder, ranks, rng)
+            except RefusedError:  # wrong targets can promise zero points that a layer lacks
+                assert model.label == MISTAKEN, folder
+                continue
             checker = case.checker
             assert case.problems or not checker.unknown, folder
             if model.label != MISTAKEN:  # ours are right, even with no headers to look at

@@ -167,7 +167,7 @@ def random_storage(rng, dense):
         if draw < 0.35:
             return in_mxfp4(dense)
         skipped += (".experts.",) * (rng.random() < 0.8)  # or little else could be seen of it
-    if draw < 0.2:
+    if draw < 0.2 and dense.config["model_type"] != "minicpmv":  # whose tower we cannot list
         return as_published(dense, wide, rng.choice(list(PUBLISHED)), rng.random() < 0.3)
     modules = [name for name in wide if not any(word in name for word in skipped)] or wide
     if draw < 0.55:

@@ -130,7 +130,7 @@ def round_queries(attention: Any) -> None:
 
     AttentionInterface.register(_ROUNDED_QUERIES, _attend_with_rounded_queries)
     own = attention.config._attn_implementation
-    eager = getattr(sys.modules[type(attention).__module__], "eager_attention_forward", None)
+    eager: Any = getattr(sys.modules[type(attention).__module__], "eager_attention_forward", None)
     attention.attend = AttentionInterface().get_interface(own, eager)
     attention.config = copy.copy(attention.config)  # the block's other modules share it
     attention.config._attn_implementation_internal = _ROUNDED_QUERIES

@@ -176,7 +176,7 @@ def trial(ops: Ops, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[
     def grid(levels: Levels, *shape: int) -> tuple[torch.Tensor, torch.Tensor, Levels]:
         return 2 ** draw(-1, 2, *shape), draw(4, 12, *shape) * isinstance(levels, Integers), levels
 
-    types = (Integers(15), Floats(FP4), Floats(FP8))
+    types: tuple[Levels, ...] = (Integers(15), Floats(FP4), Floats(FP8))
     for size, levels in zip((160, 16, 160), types, strict=True):
         groups, importance = draw(-80, 80, 2, 9, 5, size) / 8, draw(1, 4, 2, 5, size)
         yield "clipping_errors", ops.clipping_errors(groups, importance, *grid(levels, 3, 2, 9, 5))

@@ -29,7 +29,7 @@ SETTINGS = {
     "NVFP4": [_EXPANDED, {}],
     "W8A8": [{"smoothing": 0.8}, {"smoothing": 0.5}, {}],
     "FP8": [{}, _MSE],
-    "FP8_DYNAMIC": [{}, _IMATRIX],
+    "FP8_DYNAMIC": [_IMATRIX, {}],
     "FP8_BLOCK": [_ONLY_DOWN, _ONLY_DOWN | _MSE],
 }
 SLACK = 0.002  # bits a weight, for the few bytes of each layer that a budget does not count

@@ -182,10 +182,10 @@ def test_static_scales_span_the_real_tokens_with_headroom(quantize, save, monkey
         getattr(model.model.layers[0].self_attn, name).weight.data[:, 3] *= 12
     ran, peaks = quantize(save(model), scheme=scheme, **FAST, **KV), defaultdict(float)
 
-    def noting(values, scheme, stored_scale):
+    def noting(values, scheme, stored_scale, zero_point=0):
         key = (scheme.dynamic, stored_scale.item())
         peaks[key] = max(peaks[key], values.abs().max().item())
-        return round_inputs(values, scheme, stored_scale)
+        return round_inputs(values, scheme, stored_scale, zero_point)
 
     monkeypatch.setattr("quantship.model.rounding.round_inputs", noting)
     served, _ = streamed(ran.path, ROWS)

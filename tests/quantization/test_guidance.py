@@ -44,8 +44,8 @@ def test_when_it_does_not_beat_best_on_the_held_back_rows_it_gives_bests_bytes(
 ):
     solve = Solver.solve
 
-    def worse(self, weight, seen, layers, fisher):
-        return solve(self, weight if fisher is None else weight * 0.7, seen, layers, fisher)
+    def worse(self, weight, seen, layers, fisher, parts):
+        return solve(self, weight if fisher is None else weight * 0.7, seen, layers, fisher, parts)
 
     monkeypatch.setattr(Solver, "solve", worse)
     options = {"calibration": str(inputs / "calibration.jsonl")}

@@ -198,7 +198,17 @@ def test_static_scales_span_the_real_tokens_with_headroom(quantize, save, monkey
     for name, scale in scales.items():
         reach = 448 * 6 / scale if "global" in name else 448 * scale
         headroom = reach / peaks["global" in name, scale]
-        assert 1.48 < headroom < (1.52 if name.endswith("input_scale") else 3.01), name
+        assert 1.48 < headroom < 3.01, name
+
+
+@pytest.mark.parametrize("constant", [5.0, 5.3, 7.7])
+def test_an_input_scale_puts_a_large_constant_channel_on_a_level(constant):
+    torch.manual_seed(0)
+    tokens, scheme = torch.randn(64, 32) / 10, preset("FP8", "bfloat16").inputs
+    tokens[:, 3] = constant
+    scale = observers.search_input_scale(torch.tensor(9.0), [tokens, tokens[:0]], scheme, Team())
+    assert round_inputs(tokens, scheme, scale)[0, 3].item() == pytest.approx(constant, rel=0.01)
+    assert 1.49 < 448 * scale / 9 < 3
 
 
 @pytest.mark.parametrize("size", [2e-4, 2e3])
@@ -211,9 +221,9 @@ def test_calibrated_scales_reach_what_a_scale_of_one_cannot(quantize, save, monk
     only = [{"match": "o_proj", "scheme": "FP8"}]
     run = partial(quantize, base, scheme="FP8_DYNAMIC", overrides=only, method="rtn", **KV)
     calibrated = miss(run(), base)
-    for module, name in ((layers, "input_scale"), (observers, "cache_scale")):
+    for name in ("input_scale", "cache_scale"):
         with monkeypatch.context() as patch:
-            patch.setattr(module, name, lambda peak, *_: torch.ones_like(peak))
+            patch.setattr(observers, name, lambda peak, *_: torch.ones_like(peak))
             assert miss(run(), base) > 5 * calibrated
 
 

@@ -172,6 +172,17 @@ def test_no_servers_own_rounding_moves_a_scale(method):
     assert torch.equal(eighths.float() * 8 * unit, scales)
 
 
+@pytest.mark.parametrize("name", ["FP8", "FP8_BLOCK"])
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+def test_an_outlier_under_a_shared_scale_keeps_its_value(method, name):
+    weight, seen = make_layer(name)
+    weight[0, 3, 5] = 8.5  # halfway between two levels, under a power of two
+    packed, _ = Solver(method, "fast", grid_of(name)).solve(weight, seen, "a")
+    assert packed.dequantize()[0, 3, 5].item() == pytest.approx(8.5, rel=0.005)
+    if name == "FP8_BLOCK":
+        assert (packed.scales.frexp().mantissa != 0.5).sum() == 128, "the rows of one block"
+
+
 class Apart(Team):
     """A worker that keeps its own share, for the test to join."""
 

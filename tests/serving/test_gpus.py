@@ -115,10 +115,8 @@ def test_the_traps_of_each_gpu_are_refused_or_named():
     assert "float16" in judged(quantized("W4AFP8"), "H100", dtype="half").problems[0].message
     assert levels(quantized("W4A16"), "B200", vllm="0.6") == {"vLLM 0.6": "none"}
 
-    ours = quantized("FP8_BLOCK")
-    theirs = described(SMALL | {"quantization_config": ours.declared})
-    assert "DeepGEMM" in judged(theirs, "H100").warnings[0]
-    assert not judged(ours, "H100").warnings
+    assert "DeepGEMM" in judged(quantized("FP8_BLOCK"), "H100").warnings[0]
+    assert "DeepGEMM" not in str(judged(quantized("FP8_BLOCK"), "L4").warnings)
 
     cached = quantized("W4A16", kv_cache=True)
     by_gpu = [levels(cached, gpu)["FP8 KV cache"] for gpu in ("T4", "A100", "L4")]

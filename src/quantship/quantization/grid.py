@@ -22,6 +22,7 @@ CANDIDATES = 8  # scales that are tried for each group
 CLIPPING_STEP = 0.03  # for integers, each candidate's range is so much narrower than the last
 MXFP4_REACH = 7.25  # with no search, it is better to clip from here to 6 than to double the scale
 SHORT_GROUP = 32  # below this, a CPU finds the largest of integers faster than that of floats
+OUTLIER = 5  # a weight so many times its block's usual largest in a row is an outlier
 SMALLEST_SCALE = 2.0**-24  # float16's, so that an all-zero group divides safely
 # A global scale leaves room for a group's largest weight to take this level, and not the top one.
 LOWEST_PEAK_LEVEL = 4
@@ -33,7 +34,7 @@ class Grid:
 
     scheme: Scheme
     dtype: torch.dtype
-    # Where rows share a scale: for each row, the size of the largest weight under that scale.
+    # Where rows share a scale: for each row, the size of weight that the scale has to reach.
     # It is ... x outputs x 1 for a global scale, and ... x outputs x groups otherwise.
     peaks: torch.Tensor | None = None
 
@@ -84,7 +85,7 @@ class Grid:
         if overall or height == EVERY_ROW:
             return replace(self, peaks=peaks.amax(-2, keepdim=True).expand_as(peaks))
         linears = torch.split(peaks, list(parts), -2) if parts else (peaks,)
-        return replace(self, peaks=torch.cat([_block_peaks(p, height) for p in linears], -2))
+        return replace(self, peaks=torch.cat([_block_peaks(p, self) for p in linears], -2))
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Grid:
         """The grid of the rows that `change` takes from a weight."""
@@ -107,12 +108,20 @@ class Grid:
         return PackedWeight(codes, scales, zeros.byte(), self.scheme, None, self.global_scales)
 
 
-def _block_peaks(peaks: torch.Tensor, height: int) -> torch.Tensor:
-    rows = peaks.shape[-2]
-    blocks = torch.unflatten(
-        torch.nn.functional.pad(peaks, (0, 0, 0, -rows % height)), -2, (-1, height)
-    )
-    return blocks.amax(-2, keepdim=True).expand_as(blocks).flatten(-3, -2)[..., :rows, :]
+def _block_peaks(peaks: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """What each block's scale reaches.
+
+    A float's scale is a power of two, since DeepGEMM would round the weights again under any other.
+    But a few outliers make a model's attention sinks, so a block's outlier gets the top level.
+    """
+    rows, height, top = peaks.shape[-2], grid.scheme.rows, grid.levels.top
+    padded = torch.nn.functional.pad(peaks, (0, 0, 0, -rows % height))
+    blocks = torch.unflatten(padded, -2, (-1, height))
+    reach = blocks.amax(-2, keepdim=True)
+    if grid.scheme.type == "float":
+        usual = blocks.sum(-2, keepdim=True) / (blocks > 0).sum(-2, keepdim=True)
+        reach = reach.where(reach > OUTLIER * usual, top * power_of_two_above(reach / top))
+    return reach.expand_as(blocks).flatten(-3, -2)[..., :rows, :]
 
 
 def fit_grid(
@@ -211,14 +220,11 @@ def _sizes(weight: torch.Tensor, grid: Grid) -> torch.Tensor:
 
 
 def _shared(grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:
-    """The scales of a tensor or of its blocks.
-
-    Floats lose nothing to a power of two, and DeepGEMM would round them again to one.
-    """
+    """The scales of a tensor or of its blocks."""
     assert grid.peaks is not None
     if grid.scheme.type == "int":
         return _integer_grid(-grid.peaks, grid.peaks, grid)
-    return _float_grid(power_of_two_above(grid.peaks / grid.levels.top), grid)
+    return _float_grid(grid.peaks / grid.levels.top, grid)
 
 
 def _float_grid(scales: torch.Tensor, grid: Grid) -> tuple[torch.Tensor, torch.Tensor]:

@@ -22,12 +22,13 @@ from quantship.quantization.export import Modules, SolvedBlock, require_finite
 from quantship.quantization.folds import Fold, divide_rows, nearest_powers, undoable
 from quantship.quantization.grid import Grid
 from quantship.quantization.hessian import Statistics, diagonal, mirror
-from quantship.quantization.observers import CacheObserver, input_scale, peak_of
+from quantship.quantization.observers import CacheObserver, input_scale, peak_of, search_input_scale
 from quantship.quantization.overflow import Float16OverflowError
-from quantship.quantization.smoothing import Members, scaled
+from quantship.quantization.smoothing import Members, scaled, scattered
 from quantship.quantization.solver import Solver, relative_error
 from quantship.quantization.stream import Stream
 
+SCALE_TOKENS = 128  # of all the batches, on which input scales are tried
 NOISE_STEP = 7  # one token in so many shows how much of a channel is rounding noise
 
 
@@ -132,7 +133,7 @@ class LayerSolver:
                 else:
                     yield scaled(inputs[number](), scaling), batch.tokens
 
-        scale = self._static_scale(readers, (real(values) for values, real in each_batch()))
+        scale = self._static_scale(readers, lambda: (real(x) for x, real in each_batch()))
         is_coarse = scheme.inputs is not None and scheme.inputs.bits < 8
         energy = torch.zeros(2, readers[0].weights[0].shape[2], device=workspace.device)
         for number, (values, real) in enumerate(each_batch()):
@@ -147,23 +148,38 @@ class LayerSolver:
         return (energy[0] / energy[1].clamp(min=1e-30)).clamp(max=1)
 
     def _static_scale(
-        self, readers: Sequence[Matrices], tokens: Iterable[torch.Tensor]
+        self, readers: Sequence[Matrices], tokens: Callable[[], Iterable[torch.Tensor]]
     ) -> torch.Tensor | None:
         """Calibrate and store the scale of their inputs, if their scheme has one.
 
         vLLM keeps one for all that it fuses, and one for all of a block's experts. So an expert
         that no token reached has a sound one too.
         """
-        scheme = readers[0].scheme
+        scheme, team = readers[0].scheme, self.solver.team
         if not (scheme.inputs and scheme.input_scale):
             return None
-        peak = peak_of(tokens, self.model.workspace.device, self.solver.team)
+        peak = peak_of(tokens(), self.model.workspace.device, team)
         if not peak.isfinite():
             self._fail(readers[0])
-        scale = input_scale(peak, scheme.inputs)
+        if scheme.inputs.has_global_scale:
+            scale = input_scale(peak, scheme.inputs)
+        else:
+            samples = self._some_and_longest(tokens(), readers[0])
+            scale = search_input_scale(peak, samples, scheme.inputs, team)
         names = (name for each in readers for modules in each.modules for name in modules)
         self.solved.rescaled.update({f"{n}.{scheme.input_scale}": scale[None] for n in names})
         return scale
+
+    def _some_and_longest(
+        self, batches: Iterable[torch.Tensor], reader: Matrices
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Some tokens, and each batch's longest: a sink, which every later token attends to."""
+        none = reader.weights[0][0, :0].float()  # all that a worker with no rows has
+        some, longest = [none], [none]
+        for tokens in batches:
+            some.append(scattered(tokens, -(-SCALE_TOKENS // len(self.batches))))
+            longest.append(tokens.index_select(0, tokens.norm(dim=1).argmax()[None]))
+        return torch.cat(some), torch.cat(longest)
 
     def _grid(self, scheme: Scheme) -> Grid:
         return Grid(scheme, self.solver.grid.dtype)

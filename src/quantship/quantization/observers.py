@@ -1,7 +1,7 @@
 """Static scales for rounded inputs and for the KV cache, from the ranges that calibration shows."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,13 +11,14 @@ from quantship.checkpoint.numbers import FP8, MINIFLOATS
 from quantship.checkpoint.schemes import Scheme
 from quantship.errors import FailedError, Problem
 from quantship.model.batches import Batch
-from quantship.model.rounding import Pair, round_cache
+from quantship.model.rounding import Pair, round_cache, round_inputs
 from quantship.quantization.grid import power_of_two_above
 from quantship.quantization.workers import Team
 
 # The least room above the calibration rows' peak. Other kinds of text reach about 1.3 times as far.
 # Room costs a float nothing until small values fall below its range.
 HEADROOM = 1.5
+CANDIDATES = 16  # input scales to try, over one doubling, after which FP8's levels repeat
 SCALE_RANGE = 2.0**-24, 2.0**15  # the powers of two that float16 holds, and so bfloat16 too
 
 
@@ -38,8 +39,26 @@ def input_scale(peak: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     largest = MINIFLOATS[scheme.bits].largest
     if scheme.has_global_scale:
         return 1 / power_of_two_above(_spanning(peak, largest * FP8.largest))
-    # Beside an attention sink, other tokens are at the bottom of FP8's range, so none is wasted.
     return _spanning(peak, largest).bfloat16().half().float()  # which either type holds
+
+
+def search_input_scale(
+    peak: torch.Tensor, samples: Sequence[torch.Tensor], scheme: Scheme, team: Team
+) -> torch.Tensor:
+    """The FP8 scale that rounds `samples` of tokens best. Each sample counts alike.
+
+    A few channels are large and nearly constant, so it matters where they fall between two levels.
+    Beside an attention sink, other tokens are at the bottom of FP8's range, and the least wins.
+    """
+    scales = input_scale(peak * 2 ** (torch.arange(CANDIDATES) / CANDIDATES), scheme)
+    costs = samples[0].new_zeros(CANDIDATES)
+    each = scales.to(costs.device).view(-1, 1, 1, 1)
+    for tokens in samples:
+        errors = round_inputs(tokens.expand(CANDIDATES, -1, -1), scheme, each).sub_(tokens)
+        energy = tokens.square().sum(1).clamp(min=1e-30)
+        costs += (errors.square_().sum(2) / energy).sum(1) / max(1, len(tokens))
+    team.sum(costs)
+    return scales[int(costs.argmin())]
 
 
 def _spanning(peak: torch.Tensor, largest: float) -> torch.Tensor:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from quantship.checkpoint.conventions import text_config
-from quantship.checkpoint.description import QUANTIZED_WITH, ModelInfo
+from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.packed import Packing
 from quantship.checkpoint.schemes import Scheme
 from quantship.errors import Problem, RefusedError
@@ -175,10 +175,7 @@ def _supports(checker: ShardChecker, gpu: Gpu, serve: Serve) -> Iterator[tuple[s
     kinds = {(id(packing), ".experts" in name): packing for name, packing in model.packed.items()}
     found: dict[str, Support] = {}
     for (_, experts), packing in sorted(kinds.items(), key=lambda kind: kind[0][1]):
-        name, own = (
-            scheme_name(packing.scheme),
-            _packing_support(model, packing, experts, gpu, serve),
-        )
+        name, own = scheme_name(packing.scheme), _packing_support(packing, experts, gpu, serve)
         found[name if found.get(name, own) == own else f"{name} in experts"] = own
     yield from found.items()
     if _cache_itemsize(model, serve) == 1:
@@ -190,9 +187,7 @@ def _supports(checker: ShardChecker, gpu: Gpu, serve: Serve) -> Iterator[tuple[s
         yield model.dtype, Support("native", "no layer is quantized")
 
 
-def _packing_support(
-    model: ModelInfo, packing: Packing, experts: bool, gpu: Gpu, serve: Serve
-) -> Support:
+def _packing_support(packing: Packing, experts: bool, gpu: Gpu, serve: Serve) -> Support:
     found = support(packing.scheme, gpu, experts, serve.get("linear_backend", "auto"))
     if found.level == "none":
         return found
@@ -200,8 +195,6 @@ def _packing_support(
     is_half = _asked_dtype(serve, "") == "float16"  # unless asked for, a flag puts it right
     if is_half and (is_gpt_oss or needs_bfloat16(packing.scheme, gpu)):
         return Support("none", "its kernel takes no float16", way_out="dtype: bfloat16")
-    if packing.format == "fp8" and QUANTIZED_WITH in model.config:
-        return replace(found, caveat="")  # our blocks' scales are powers of two already
     return WEIGHTS_ONLY if is_gpt_oss else found
 
 

@@ -227,8 +227,9 @@ def test_later_steps_and_both_reports_have_the_real_mix(project):
 @pytest.mark.slow
 def test_every_worker_solves_the_mix_that_one_would(uneven, tmp_path):
     options = uneven[1] | {"average_bits": 4.5, "effort": "fast", "group_size": 64}
+    options["symmetric"] = False
     one, two = (run_step("quantize", uneven[0], tmp_path, workers=n, **options) for n in (1, 2))
-    assert "a mix with zero points" in two.notes
+    assert "a mix that has zero points" in two.notes
     assert Checkpoint(one.path).info.packed == Checkpoint(two.path).info.packed
     assert kl(two, tmp_path) == pytest.approx(kl(one, tmp_path), rel=0.15)
 
@@ -255,7 +256,8 @@ def test_a_mixtures_experts_take_a_scheme_for_each_block(options, uneven, tmp_pa
     written = Checkpoint(ran.path).info
     first, second = (written.packed[f"model.layers.{n}.mlp.experts.3.up_proj"] for n in (0, 1))
     assert first.scheme.bits > second.scheme.bits
-    assert "experts whose schemes differ from block to block" in ran.notes
+    is_fp4 = options.get("scheme") == "NVFP4"
+    assert ("wrong weights" if is_fp4 else "schemes differ from block to block") in ran.notes
     assert not problems_at(ShardChecker(written, Target().rules), [1])
     assert kl(ran, tmp_path) < 0.1
 

@@ -100,11 +100,13 @@ def read_result(result: Checkpoint, planned: ModelInfo) -> Iterator[PackedBlock]
         solved = SolvedBlock()
         for module in modules:
             packing, wanted = result.info.packed.get(module), planned.packed[module]
-            if not packing or (packing.shape, packing.scheme) != (wanted.shape, wanted.scheme):
+            # An engine keeps its scales in the type that it ran the model in.
+            scheme = packing and packing.scheme.with_scales_in(wanted.scheme.scale_dtype)
+            if not packing or (packing.shape, scheme) != (wanted.shape, wanted.scheme):
                 cause = f"the engine wrote {packing or 'no packed weight'}, not {wanted.scheme}"
                 raise FailedError(Problem(cause, module, "Leave `engine` out."))
             weight = WRITABLE[packing.format].unpack(result.parts(module), packing, print)
-            solved.packed[module,] = weight.map(lambda tensor: tensor[None])
+            solved.packed[module,] = replace(weight, scheme=wanted.scheme).map(lambda t: t[None])
         for name in planned.tensors:  # norms and biases, which AWQ has rescaled
             if structure.block_of(name) == index and name.endswith((".weight", ".bias")):
                 solved.rescaled[name] = result.read(name)

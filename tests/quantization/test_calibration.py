@@ -211,6 +211,20 @@ def test_an_input_scale_puts_a_large_constant_channel_on_a_level(constant):
     assert 1.49 < 448 * scale / 9 < 3
 
 
+def test_smoothing_keeps_the_small_channels_of_a_sink_that_has_huge_outputs():
+    torch.manual_seed(0)
+    grid = Grid(preset("W8A8", "bfloat16"), torch.bfloat16)
+    tokens, sinks = torch.randn(1, 512, 960), torch.randn(1, 32, 960) / 4
+    weight = torch.randn(1, 256, 960)
+    sinks[..., 7], weight[0, 1, 7] = 90, 30
+
+    def error(**given):
+        scaling = smoothing.search_scaling(tokens, {grid: [weight]}, Team(), **given)
+        return (round_inputs(sinks / scaling, grid.scheme.inputs) * scaling - sinks).norm()
+
+    assert error(sinks=sinks) < 0.5 * error()
+
+
 @pytest.mark.parametrize("size", [2e-4, 2e3])
 def test_calibrated_scales_reach_what_a_scale_of_one_cannot(quantize, save, monkeypatch, size):
     model = models.make_model(num_hidden_layers=1)

@@ -53,6 +53,10 @@ class Batch:
         flat = values.flatten(0, -2)
         return flat if self.real is None else flat.index_select(0, self.real)
 
+    def firsts(self, values: torch.Tensor) -> torch.Tensor:
+        """Each row's first token: rows x positions x features -> rows x features."""
+        return values.flatten(0, -2)[:: self.ids.shape[1]]
+
     def padded(self, tokens: torch.Tensor) -> torch.Tensor:
         """The inverse of `tokens`, with zeros for the padding."""
         if self.real is not None:

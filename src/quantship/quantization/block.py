@@ -112,7 +112,8 @@ class BlockSolver:
         layers, stream, scaling = self.layers, self.streams[0], None
         inputs, residuals = stream.hold(stage, layers.solver.corrects)
         if fold:
-            scaling = layers.smooth(groups, fold, self._sample(inputs, groups[0], Batch.tokens))
+            sample = partial(self._sample, inputs, groups[0])
+            scaling = layers.smooth(groups, fold, sample(Batch.tokens), sample(Batch.firsts))
         quantized, fed = [], []
         for group in groups:
             own = inputs if group is groups[-1] else list(inputs)

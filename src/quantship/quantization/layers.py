@@ -99,12 +99,18 @@ class LayerSolver:
                 values /= scaling[:, None]
         return quantized
 
-    def smooth(self, readers: Sequence[Matrices], fold: Fold, tokens: torch.Tensor) -> torch.Tensor:
+    def smooth(
+        self,
+        readers: Sequence[Matrices],
+        fold: Fold,
+        tokens: torch.Tensor,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         """Choose a stage's scaling on a sample of its inputs, and undo it in what feeds them."""
         if fold in self.shared:
             return self.shared[fold]
         weights = {self._grid(each.scheme): each.weights for each in readers}
-        search = partial(smoothing.search_scaling, tokens, weights, self.solver.team)
+        search = partial(smoothing.search_scaling, tokens, weights, self.solver.team, sinks=sinks)
         if fold.unquantized is None:
             return self._folded(fold, readers[0], search, exactly=True)
         scaling = self._folded(fold, readers[0], partial(search, undoable=nearest_powers))

@@ -20,6 +20,8 @@ from quantship.quantization.workers import Team
 STRENGTHS = ((0, 0), (0.15, 0.15), (0.3, 0.3), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2))
 SAMPLE_TOKENS, EXPERT_TOKENS = 2048, 512  # over all the batches: a dense layer's, each expert's
 TOKENS_SCORED = ROWS_SCORED = 64
+SAMPLE_SINKS, SINKS_SCORED = 32, 8
+SINK_SHARE = 1 / 256  # of all tokens, as if rows were so long
 EXPERT_ROWS = 32  # of each expert, for a scaling that they all share
 LONGEST_TOKEN = 3  # times the median's length
 GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples' fractions are spread evenly, with no period
@@ -55,21 +57,27 @@ def search_scaling(
     team: Team,
     tie: Tie = lambda values: values,
     undoable: Tie = lambda scaling: scaling,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The factor for each input channel with which rounding inputs and weights costs the least.
 
     `tokens` is this worker's sample, and `readers` are the weights that multiply it, by their grid.
+    `sinks` are rows' first tokens, which a sample is likely to miss.
     """
+    weights = [weight for each in readers.values() for weight in each]
+    few = scattered(tokens, -(-TOKENS_SCORED // team.size))
+    if sinks is not None and sinks.numel():
+        tokens = tempered(torch.cat([tokens, scattered(sinks, -(-SAMPLE_SINKS // team.size))], 1))
+        few = _with_sinks(few, scattered(sinks, -(-SINKS_SCORED // team.size)), weights)
+
     # The fourth power lies between the peak, which sets the step, and the energy, which it costs.
     team.sum(moments := tokens.square().square_().sum(1))
     activity = relative(tie(moments).pow(0.25))
-    weights = [weight for each in readers.values() for weight in each]
     norms = [torch.linalg.vector_norm(w, dim=1, dtype=torch.float32) for w in weights]
     size = relative(tie(torch.stack(norms).square().sum(0)).sqrt())
     candidates = [undoable(centred(activity**a / size**b)) for a, b in STRENGTHS]
     scalings = team.agreed(torch.stack(candidates))
 
-    few = scattered(tokens, -(-TOKENS_SCORED // team.size))
     every = max(1, sum(weight.shape[1] for weight in weights) // ROWS_SCORED)
     costs = scalings.new_zeros(scalings.shape[:2])
     for grid, each in readers.items() if few.numel() else ():
@@ -81,6 +89,22 @@ def search_scaling(
     team.sum(costs)
     best = costs.nan_to_num(torch.inf).argmin(0)
     return scalings.take_along_dim(best[None, :, None], 0)[0]
+
+
+def _with_sinks(
+    tokens: torch.Tensor, sinks: torch.Tensor, weights: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Tokens and then sinks, whose lengths say how much their errors count.
+
+    A sink is one huge channel, beside which the others round to zero. That matters little, except
+    in the MLPs that make or cancel it. There it has huge outputs, which multiply each other.
+    """
+    count, both = tokens.shape[1], tempered(torch.cat([tokens, sinks], 1))
+    outputs = torch.cat([both @ weight.float().mT for weight in weights], 2)
+    peaks = outputs.abs_().amax(2, keepdim=True)
+    gains = peaks[:, count:] / peaks[:, :count].median().clamp(min=1e-30)
+    both[:, count:] *= gains * (SINK_SHARE * count / sinks.shape[1]) ** 0.5
+    return both
 
 
 def _rounded(tokens: torch.Tensor, scheme: Scheme) -> torch.Tensor:

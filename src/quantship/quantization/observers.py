@@ -50,15 +50,16 @@ def search_input_scale(
     A few channels are large and nearly constant, so it matters where they fall between two levels.
     Beside an attention sink, other tokens are at the bottom of FP8's range, and the least wins.
     """
-    scales = input_scale(peak * 2 ** (torch.arange(CANDIDATES) / CANDIDATES), scheme)
     costs = samples[0].new_zeros(CANDIDATES)
-    each = scales.to(costs.device).view(-1, 1, 1, 1)
+    steps = torch.arange(CANDIDATES, device=costs.device) / CANDIDATES
+    scales = input_scale(float(peak) * 2**steps, scheme)
+    each = scales.view(-1, 1, 1, 1)
     for tokens in samples:
         errors = round_inputs(tokens.expand(CANDIDATES, -1, -1), scheme, each).sub_(tokens)
         energy = tokens.square().sum(1).clamp(min=1e-30)
         costs += (errors.square_().sum(2) / energy).sum(1) / max(1, len(tokens))
     team.sum(costs)
-    return scales[int(costs.argmin())]
+    return scales.index_select(0, costs.argmin()[None])[0]
 
 
 def _spanning(peak: torch.Tensor, largest: float) -> torch.Tensor:

@@ -68,6 +68,8 @@ def show_preview(preview: Preview) -> None:
         state = ("cached", "cyan") if step.cached else (f"will run: {step.reason}", "yellow")
         edge = (f" <- {edges[id]:{edge_width}}  ", "dim")
         say(f"  {id:{width}}", edge, f"{step.summary}  [", state, "]")
+        for detail in step.details:
+            say(f"    {detail}")
     for id, verdict in preview.gpu.items():
         for sentence in verdict.assurances:
             say((f"{id}: ", "green"), sentence)

@@ -33,6 +33,7 @@ class StepPreview:
     reason: str  # why it is not cached
     memory_bytes: int
     disk_bytes: int
+    details: tuple[str, ...] = ()  # what else it will do, such as what it takes from a folder
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def preview(plan: Plan) -> Preview:
             not reason,
             reason,
             *needs,
+            details=tuple(checked.details),
         )
     memory = max(step.memory_bytes for step in steps.values())
     if memory and not plan.model.downloaded:

@@ -50,6 +50,7 @@ class CheckResult:
     gpus: Gpus = Gpus()
     changes_nothing: bool = False  # a transform that only writes its checkpoint out again
     server: ServerOptions | None = None  # checks in a row with equal ones share a server
+    details: Sequence[str] = ()  # lines that `plan` prints under the step; not in the key
 
 
 @dataclass(frozen=True)

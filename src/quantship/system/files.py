@@ -1,4 +1,4 @@
-"""Reading and writing small files safely."""
+"""Paths, and reading and writing small files safely."""
 
 import json
 import os
@@ -13,6 +13,32 @@ from filelock import FileLock, Timeout
 from quantship.errors import refusal
 
 LFS_POINTER = b"version https://git-lfs"
+
+
+def absolute_path(path: str | os.PathLike[str]) -> Path:
+    """Make a path absolute and free of `..`, naming the file that the system would open.
+
+    `link/..` is the folder above the link's target, which `os.path.abspath` gets wrong. A link that
+    no `..` steps out of stays a link.
+    """
+    found = Path()
+    for part in Path(path).absolute().parts:
+        if part != "..":
+            found /= part
+        elif os.path.islink(found):  # noqa: PTH114 - never raises
+            found = Path(os.path.realpath(found)).parent
+        else:
+            found = found.parent
+    return found
+
+
+def relative_path(path: str | os.PathLike[str], folder: str | os.PathLike[str] = ".") -> str:
+    """Spell a path so that the system finds it from `folder`, even one reached through a link."""
+    path, folder = absolute_path(path), absolute_path(folder)
+    plain = os.path.relpath(path, folder)
+    if absolute_path(folder / plain) == path:
+        return plain
+    return os.path.relpath(path, os.path.realpath(folder))
 
 
 def refuse_lfs_pointer(start: bytes, place: object) -> None:

@@ -150,3 +150,5 @@ class Step(Generic[O]):
     resolve_options: Callable[[O, ModelInfo, Sequence[Options]], O] | None = None
     # The id of another step, or `model`, whose checkpoint it is measured against.
     compares_with: Callable[[O], str | None] | None = None
+    # Its checkpoint's side files, if `check` cannot name them all: it writes the rest in a folder.
+    side_files: Callable[[O, ModelInfo, Path], Mapping[str, Path]] | None = None

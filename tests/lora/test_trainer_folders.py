@@ -11,8 +11,9 @@ from bitsandbytes import functional as bnb
 from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
 from quantship.lora.adapter import find_adapter
+from quantship.lora.bases import find_base
 from quantship.lora.merging import as_trained
-from quantship.lora.trainers import QLoraConfig, find_base
+from quantship.lora.trainers.entry import QLoraConfig
 
 from support import models
 from support.merging import assert_close, load_strictly

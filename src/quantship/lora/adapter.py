@@ -1,28 +1,26 @@
-"""A PEFT adapter on disk: finding it in a trainer's output, and reading its config and header.
+"""An adapter on disk: its config and its header in PEFT's terms, and its trainer's record.
 
-The config is read strictly: an option that we do not understand is refused. PEFT's own config class
-is not used, because importing it loads torch, and it drops unknown keys.
+PEFT's own config class is not used, because importing it loads torch, and it drops unknown keys.
 """
 
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.folder import local_folder, tensors_in
-from quantship.checkpoint.headers import StoredTensor
-from quantship.errors import Problem, RefusedError, refusal, refuse_any
-from quantship.system.files import read_json
-from quantship.system.text import natural_order
+from quantship.errors import Problem, refusal, refuse_any
+from quantship.lora.folders import FoundSave, newest_save, run_folders
+from quantship.lora.trainers import TRAINERS, matches, record_of
+from quantship.lora.trainers.entry import Run, Settings, Tensors, TrainerRecord
+from quantship.system.files import read_bytes, read_json
 
 CONFIG = "adapter_config.json"
-WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_TRAINER_STATE = "trainer_state.json"  # transformers' Trainer writes it after the weights
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_SWIFT_RUN = re.compile(r"v\d+-\d{8}-\d{6}")
-_INNER = ("default", "pissa_converted")
+WEIGHTS = tuple(name for trainer in reversed(TRAINERS) for name in trainer.weights)  # PEFT's first
+_TRANSFORMERS = re.compile(rb"^- Transformers:? (\d+)\.", re.MULTILINE)  # in a trainer's README
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 _READ_KEYS = """peft_type peft_version r lora_alpha use_rslora use_dora rank_pattern alpha_pattern
 base_model_name_or_path revision init_lora_weights modules_to_save trainable_token_indices
@@ -30,96 +28,56 @@ target_parameters ensure_weight_tying task_type auto_mapping""".split()
 # These steer training, or say which tensors were saved, which the tensors themselves tell us.
 _IGNORED_KEYS = """inference_mode lora_dropout target_modules exclude_modules
 layers_to_transform layers_pattern fan_in_fan_out megatron_core qalora_group_size runtime_config
-bias lora_bias eva_config loftq_config corda_config astra_config lora_ga_config
-lora_dtype lorap_lr_ratio lorap_emb_lr swift_type model_key_mapping lr_ratio
-unsloth_fixed""".split()
+bias lora_bias eva_config loftq_config corda_config astra_config lora_ga_config""".split()
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 _TASK_TYPES = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "FEATURE_EXTRACTION")
-_BY_HAND = "Merge this adapter with PEFT, and give quantship the merged model."
+BY_HAND = "Merge this adapter with PEFT, and give quantship the merged model."
 _CONVERT = (
     "Save it with PEFT's `path_initial_model_for_weight_conversion`. Or set `model` to the changed "
     "base that it was trained on, and `init_lora_weights` to true."
 )
 
 
-@dataclass(frozen=True)
-class FoundAdapter:
-    folder: Path
-    passed_over: tuple[str, ...]  # newer checkpoints, and why each was not taken
-
-
-def find_adapter(path: Path) -> FoundAdapter:
+def find_adapter(path: Path) -> FoundSave:
     """Find the adapter: the folder itself if it is one, or else its newest complete checkpoint."""
-    if (path / "pissa_init").is_dir() and not (path / "pissa_converted").is_dir():
-        cause = "this PiSSA run has no pissa_converted, so its adapter does not fit the plain base"
-        raise refusal(cause, path, "Train with `pissa_convert: true`, and let the run finish.")
-    candidates = list(_newest_first(path))
-    if not candidates:
-        remedy = "Point `adapter` at a PEFT adapter, or at a trainer's output folder."
-        raise refusal(f"there is no {CONFIG} here, and no checkpoint-N", path, remedy)
-    has_states = any(
-        (c / _TRAINER_STATE).exists() for c in candidates if _CHECKPOINT.fullmatch(c.name)
-    )
-    faults: list[RefusedError] = []
-    for candidate in candidates:
-        folder = next((candidate / n for n in _INNER if (candidate / n).is_dir()), candidate)
-        try:
-            read_json(folder / CONFIG)
-            adapter_tensors(folder)
-            if has_states and candidate != path and _CHECKPOINT.fullmatch(candidate.name):
-                read_json(candidate / _TRAINER_STATE)
-        except RefusedError as fault:
-            faults.append(fault)
-        else:
-            skipped = (fault.problems[0] for fault in faults)
-            return FoundAdapter(
-                folder, tuple(f"{problem.place} ({problem.message})" for problem in skipped)
-            )
-    raise faults[0]
+    if found := newest_save(path, CONFIG, WEIGHTS, _run):
+        return found
+    remedy = "Point `adapter` at a PEFT adapter, or at a trainer's output folder."
+    raise refusal(f"there is no {CONFIG} here, and no checkpoint-N", path, remedy)
 
 
-def _newest_first(folder: Path, depth: int = 2) -> Iterator[Path]:
-    children = [child for child in folder.iterdir() if child.is_dir()]
-    children.sort(key=lambda child: natural_order(child.name), reverse=True)
-    steps = {c: int(found[1]) for c in children if (found := _CHECKPOINT.fullmatch(c.name))}
-    if any(
-        (folder / name).exists() for name in (CONFIG, *WEIGHTS, *(f"{n}/{CONFIG}" for n in _INNER))
-    ):
-        # The final save is the trainer's own choice, unless training has since been resumed.
-        final = _final_step(folder)
-        yield from (child for child, step in steps.items() if final is not None and step > final)
-        yield folder
-    elif steps:
-        yield from steps
-    elif depth:
-        runs = [child for child in children if _SWIFT_RUN.fullmatch(child.name)]
-        others = [c for c in children if not c.name.startswith(".")]
-        for run in runs or (others if len(others) == 1 else ()):  # ms-swift 2 adds the model's name
-            yield from _newest_first(run, depth - 1)
+def _run(adapter: Path) -> Run:
+    config, files = read_json(adapter / CONFIG), local_folder(adapter)
+    if not (file := next((name for name in WEIGHTS if name in files.names), None)):
+        remedy = "Copy the whole folder, or let training finish saving it."
+        raise refusal(f"there is no {WEIGHTS[0]} beside {CONFIG}", adapter, remedy)
+    return Run(tuple(run_folders(adapter)), config, tensors_in(files, file))
 
 
-def _final_step(folder: Path) -> int | None:
-    step = (
-        read_json(folder / _TRAINER_STATE).get("global_step")
-        if (folder / _TRAINER_STATE).exists()
-        else None
-    )
-    return step if isinstance(step, int) else None
+def read_record(adapter: Path) -> TrainerRecord:
+    return record_of(_run(adapter))
 
 
-def run_folders(adapter: Path) -> Iterator[Path]:
-    """Yield the adapter's folder, then those above it that belong to the same training run."""
-    yield adapter
-    while adapter.name in _INNER or _CHECKPOINT.fullmatch(adapter.name):
-        yield (adapter := adapter.parent)
+def adapter_tensors(folder: Path, base_config: Settings | None = None) -> Tensors:
+    """The tensors in the adapter's own file, as PEFT would have named and shaped them."""
+    run = replace(_run(folder), base=base_config or {})
+    tensors = run.tensors
+    for trainer in TRAINERS:
+        tensors = trainer.peft_tensors(tensors, run)
+    return tensors
 
 
-def adapter_tensors(folder: Path) -> Mapping[str, StoredTensor]:
-    files = local_folder(folder)
-    if file := next((name for name in WEIGHTS if name in files.names), None):
-        return tensors_in(files, file)
-    remedy = "Copy the whole folder, or let training finish saving it."
-    raise refusal(f"there is no {WEIGHTS[0]} beside {CONFIG}", folder, remedy)
+def stacked_its_experts(adapter: Path) -> bool:
+    """Whether training held experts in stacks, as transformers 5 does, and not as linears."""
+    settings = read_settings(adapter)
+    if settings.target_parameters:
+        return True
+    if any(_ONE_EXPERT.search(key) for key in adapter_tensors(adapter)):
+        return False
+    for card in (folder / "README.md" for folder in run_folders(adapter)):
+        if card.is_file() and (found := _TRANSFORMERS.search(read_bytes(card))):
+            return int(found[1]) >= 5
+    return bool(settings.peft_version)  # PEFT records it since the first release for transformers 5
 
 
 @dataclass(frozen=True)
@@ -141,6 +99,7 @@ class LoraSettings:
     revision: str | None
     task_type: str | None
     model_class: str  # that it was trained through. PEFT records it only without a `task_type`.
+    unknown: Mapping[str, Any]  # keys that are set, and that no trainer's entry accounts for
 
     def rank_of(self, target: str) -> int:
         return int(_lookup(self.rank_pattern, target, self.rank))
@@ -165,7 +124,12 @@ class LoraSettings:
 
 
 def read_settings(folder: Path) -> LoraSettings:
-    raw = read_json(folder / CONFIG)
+    run = _run(folder)
+    raw = run.config
+    for trainer in TRAINERS:
+        raw = trainer.peft_config(raw, run)
+    harmless = [key for trainer in TRAINERS for key in trainer.harmless_keys]
+    known = {*_READ_KEYS, *_IGNORED_KEYS}
     refuse_any(problem.within(str(folder / CONFIG)) for problem in _problems(raw))
     tokens = raw.get("trainable_token_indices") or {}
     return LoraSettings(
@@ -187,6 +151,7 @@ def read_settings(folder: Path) -> LoraSettings:
         revision=raw.get("revision") or None,
         task_type=raw.get("task_type"),
         model_class=str((raw.get("auto_mapping") or {}).get("base_model_class", "")),
+        unknown={k: v for k, v in raw.items() if v and k not in known and not matches(k, harmless)},
     )
 
 
@@ -197,14 +162,11 @@ def _lookup(patterns: Mapping[str, float], target: str, default: float) -> float
 
 
 def _problems(raw: Mapping[str, Any]) -> Iterator[Problem]:
-    if (kind := raw.get("peft_type") or raw.get("swift_type")) != "LORA":
-        yield Problem(f"`peft_type` is {kind}, not LORA", remedy=_BY_HAND)
+    if (kind := raw.get("peft_type")) != "LORA":
+        yield Problem(f"`peft_type` is {kind}, not LORA", remedy=BY_HAND)
         return
-    for key, value in raw.items():
-        if value and key not in _READ_KEYS and key not in _IGNORED_KEYS:
-            yield Problem(f"quantship cannot honour `{key}: {value}`", remedy=_BY_HAND)
     if raw.get("task_type") not in _TASK_TYPES:
-        yield Problem(f"`task_type: {raw['task_type']}` changes the model's head", remedy=_BY_HAND)
+        yield Problem(f"`task_type: {raw['task_type']}` changes the model's head", remedy=BY_HAND)
     if (start := raw.get("init_lora_weights")) not in _PLAIN_INITS:
         cause = f"`init_lora_weights: {start}` changed the base's weights before training"
         yield Problem(cause, remedy=_CONVERT)

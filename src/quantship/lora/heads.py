@@ -14,8 +14,8 @@ from quantship.checkpoint.headers import StoredTensor, TensorInfo
 from quantship.errors import refusal
 from quantship.evaluation.pooling import MODULES
 from quantship.lora import tokenizer
-from quantship.lora.adapter import adapter_tensors, read_settings, run_folders
-from quantship.lora.trainers import read_record
+from quantship.lora.adapter import adapter_tensors, read_record, read_settings
+from quantship.lora.folders import run_folders
 from quantship.model.catalog import remembered
 from quantship.model.kinds import class_name, task_of
 from quantship.model.structure import Task
@@ -171,10 +171,8 @@ def _with_labels(
     config = {key: value for key, value in model.config.items() if key not in _LABEL_SETTINGS}
     config["id2label"] = {str(n): name for n, name in enumerate(names)}
     config["label2id"] = {name: n for n, name in enumerate(names)}
-    records = (beside, read_record(adapter).arguments, *fitting)
-    if kind := next(
-        (record["problem_type"] for record in records if record.get("problem_type")), 0
-    ):
+    kinds = [beside.get("problem_type"), read_record(adapter).problem_type]
+    if kind := next(filter(None, [*kinds, *(c.get("problem_type") for c in fitting)]), None):
         config["problem_type"] = kind
 
     # transformers scores a row at its last token that is not padding.

@@ -3,19 +3,22 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from quantship.checkpoint.conventions import canonical_name, is_conv1d, leaf, text_config, tower
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.headers import FLOATS, StoredTensor
-from quantship.errors import Problem, RefusedError, refuse_any
-from quantship.lora.adapter import LoraSettings, adapter_tensors, read_settings
+from quantship.errors import Problem, RefusedError, refusal, refuse_any
+from quantship.lora.adapter import CONFIG, WEIGHTS, LoraSettings, adapter_tensors, read_settings
 from quantship.lora.conversions import compound_tables, stored_pieces
 from quantship.lora.edits import IN_ORDER, Edit, Experts, LowRank, NewRows, Offset, Replacement
 from quantship.lora.names import BaseTensors
+from quantship.lora.side_weights import SideWeights, side_weights
+from quantship.lora.unknown_keys import check_unknown_keys
 from quantship.system.text import listed, natural_order
 
 # A raw state dict still has the adapter's name, such as `default`, after each role.
@@ -42,26 +45,48 @@ class MatchedAdapter:
     settings: LoraSettings
     edits: Mapping[str, Sequence[Edit]]  # by base tensor, in the order that they apply
     towers: Mapping[str, int]  # how many of the adapter's tensors landed in each
+    beside: SideWeights  # the other weights files of its save
+    notes: Sequence[str]
 
 
-def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> MatchedAdapter:
+def match_adapter(
+    folder: Path, base: ModelInfo, tables: Sequence[str], ignore: Collection[str] = ()
+) -> MatchedAdapter:
     """Match every tensor exactly once and check that it fits, or refuse the adapter.
 
-    Only the tensors named in `tables` may change their number of rows.
+    Only the tensors named in `tables` may change their number of rows. `ignore` names weights files
+    and config keys to leave aside.
     """
     settings, names = read_settings(folder), BaseTensors(base)
-    stored = adapter_tensors(folder)
-    edits, target_of = _place(stored, settings, names, tables)
+    notes = check_unknown_keys(folder, settings, ignore)
+    own = adapter_tensors(folder, base.config)
+    edits, target_of = _place(own, settings, names, tables)
+    renamed = cache(partial(_with_renamings, base))
+
+    def base_name(key: str) -> str | None:
+        name = _WRAPPER.sub("", _bare(key))
+        return (
+            None if _FACTOR.fullmatch(key) else names.find(name) or (renamed() or names).find(name)
+        )
+
+    beside = side_weights(folder, base_name, edits.keys(), ignore)
+    stored = _joined(folder, own, beside)
+    if beside.applied:
+        edits, target_of = _place(stored, settings, names, tables)
     check_base = f"Check that it was trained on {base.label}."
     if len(target_of) < len(stored):  # only then, since asking transformers takes seconds
-        try:
-            names = BaseTensors(base, stored_pieces(base))
-        except RefusedError:
+        if not renamed():
             check_base += " transformers cannot build that model, so its renamings were not tried."
+        names = renamed() or names
         edits, target_of = _place(stored, settings, names, tables)
 
     unmatched = sorted(
-        (key for key, tensor in stored.items() if tensor not in target_of), key=natural_order
+        (
+            key if key in own else f"{key} in {tensor.file}"
+            for key, tensor in stored.items()
+            if tensor not in target_of
+        ),
+        key=natural_order,
     )
     unplaced = [key for key in unmatched if not key.endswith("lora_B.bias")]
     mismatches = [
@@ -102,9 +127,50 @@ def match_adapter(folder: Path, base: ModelInfo, tables: Sequence[str]) -> Match
             )
         )
     refuse_any(problems)
-    return MatchedAdapter(
-        folder, settings, edits, Counter(tower(target_of[t]) for t in stored.values())
-    )
+    _check_scales(folder, edits)
+    towers = Counter(tower(target_of[tensor]) for tensor in stored.values())
+    return MatchedAdapter(folder, settings, edits, towers, beside, notes)
+
+
+def _with_renamings(base: ModelInfo) -> BaseTensors | None:
+    with suppress(RefusedError):
+        return BaseTensors(base, stored_pieces(base))
+    return None
+
+
+def _joined(
+    folder: Path, own: Mapping[str, StoredTensor], beside: SideWeights
+) -> dict[str, StoredTensor]:
+    """The adapter's tensors with those saved beside it, less the ones that it holds already."""
+    stored = dict(own)
+    for file, tensors in beside.applied.items():
+        for key, tensor in tensors.items():
+            if key not in stored:
+                stored[key] = tensor
+            elif not _same_bytes(folder, stored[key], tensor):
+                cause = f"it holds {key}, and so does {stored[key].file}, with other values"
+                remedy = f"Add `ignore: [{Path(file).name}]`, or remove the file that is stale."
+                raise refusal(cause, folder / file, remedy)
+    return stored
+
+
+def _same_bytes(folder: Path, one: StoredTensor, other: StoredTensor) -> bool:
+    def content(tensor: StoredTensor) -> bytes:
+        with (folder / tensor.file).open("rb") as stream:
+            stream.seek(tensor.offset)
+            return stream.read(tensor.span)
+
+    return one.info == other.info and content(one) == content(other)
+
+
+def _check_scales(folder: Path, edits: Mapping[str, Sequence[Edit]]) -> None:
+    scales = [edit.scale for found in edits.values() for edit in found if isinstance(edit, LowRank)]
+    if scales and not any(scales):
+        raise refusal(
+            "`lora_alpha` is 0, so the adapter's updates would come to nothing",
+            folder / CONFIG,
+            "Write there the alpha that training used.",
+        )
 
 
 def _place(
@@ -161,7 +227,8 @@ def _edits(
             # PEFT may save one table three times: as it was, as trained, and as trained again.
             again = ".modules_to_save." in key and _WRAPPER.sub("", key) in stored
             module = _WRAPPER.sub("", _bare(key)).rpartition(".")[0]
-            trained = settings.trains_whole(module) or target not in tables
+            is_beside = tensor.file not in WEIGHTS
+            trained = settings.trains_whole(module) or target not in tables or is_beside
             yield target, Replacement(tensor, again or ".original_module." in key or not trained)
 
 

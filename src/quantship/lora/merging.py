@@ -15,7 +15,7 @@ from quantship.checkpoint.reader import DenseModel, read_tensor
 from quantship.errors import refusal
 from quantship.lora.edits import Edit, LowRank, NewRows, Offset, Replacement
 from quantship.lora.recipe import Recipe
-from quantship.lora.trainers import QLoraConfig
+from quantship.lora.trainers.entry import QLoraConfig
 
 WEIGHTS_IN_CACHE = 1 << 19
 ROWS_SAMPLED = 16  # of each tensor, to measure what rounding costs

@@ -10,7 +10,7 @@ from typing import Any
 
 from quantship.checkpoint.folder import TEMPLATE_FOLDER, local_folder
 from quantship.errors import refusal
-from quantship.lora.adapter import run_folders
+from quantship.lora.folders import run_folders
 from quantship.system.files import read_bytes, read_json
 
 Files = Mapping[str, Path]

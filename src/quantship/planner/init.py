@@ -13,9 +13,10 @@ from quantship.data.rows import first_rows
 from quantship.data.template_text import template_in
 from quantship.errors import Problem, QuantshipError, refusal
 from quantship.lora.adapter import find_adapter
+from quantship.lora.bases import find_base
 from quantship.lora.heads import task_shown
 from quantship.lora.tokenizer import tokenizer_files
-from quantship.lora.trainers import TrainingData, find_base, find_data
+from quantship.lora.training_data import TrainingData, find_data
 from quantship.planner.plan import Plan, make_plan
 from quantship.serving.parsers import has_think_tags, reasoning_parser, tool_call_parser
 from quantship.spec.loading import name_from

@@ -14,21 +14,16 @@ from pydantic import AfterValidator, Field
 
 from quantship.checkpoint.conventions import find_embedding_and_head, text_config, tower
 from quantship.checkpoint.description import QUANTIZED_WITH, RESCALING, ModelInfo, as_dense
-from quantship.errors import RefusedError, refusal
+from quantship.errors import Problem, RefusedError, refusal, refuse_any
 from quantship.evaluation.comparison import References
 from quantship.evaluation.pooling import MODULES
 from quantship.lora import tokenizer
-from quantship.lora.adapter import CONFIG, WEIGHTS, find_adapter
+from quantship.lora.adapter import CONFIG, WEIGHTS, find_adapter, read_record, stacked_its_experts
+from quantship.lora.bases import base_warnings, find_base
 from quantship.lora.conversions import stored_linears
 from quantship.lora.heads import sentence_files, with_head
 from quantship.lora.recipe import Recipe, make_recipe
-from quantship.lora.trainers import (
-    QLoraConfig,
-    base_warnings,
-    find_base,
-    read_record,
-    stacked_its_experts,
-)
+from quantship.lora.trainers.entry import QLoraConfig
 from quantship.model.catalog import mixtures_to_restack
 from quantship.model.kinds import class_name, task_of
 from quantship.model.rewrites import rewritten_weights
@@ -96,7 +91,9 @@ def _qlora_config(options: Merge, model: ModelInfo) -> QLoraConfig | None:
         raise refusal(cause, model.label, "Leave the option out.")
     how: QLoraConfig | None = QLoraConfig(choice)
     if choice == "auto":
-        how, *others = {read_record(adapter.path).qlora() for adapter in options.adapter}
+        recorded = [read_record(adapter.path).qlora for adapter in options.adapter]
+        refuse_any(found for found in recorded if isinstance(found, Problem))
+        how, *others = {found for found in recorded if not isinstance(found, Problem)}
         if others:
             cause = "the adapters were trained on differently quantized bases"
             raise refusal(cause, remedy="Choose one for them all, with `base_quantization`.")

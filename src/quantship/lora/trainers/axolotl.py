@@ -1,0 +1,5 @@
+"""Axolotl."""
+
+from quantship.lora.trainers.entry import Trainer
+
+TRAINER = Trainer("Axolotl")

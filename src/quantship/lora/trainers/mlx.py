@@ -1,0 +1,5 @@
+"""MLX-LM."""
+
+from quantship.lora.trainers.entry import Trainer
+
+TRAINER = Trainer("MLX-LM")

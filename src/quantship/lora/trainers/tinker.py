@@ -1,0 +1,5 @@
+"""Tinker."""
+
+from quantship.lora.trainers.entry import Trainer
+
+TRAINER = Trainer("Tinker")

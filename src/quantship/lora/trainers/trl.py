@@ -1,0 +1,5 @@
+"""TRL."""
+
+from quantship.lora.trainers.entry import Trainer
+
+TRAINER = Trainer("TRL")

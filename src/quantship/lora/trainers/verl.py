@@ -1,0 +1,5 @@
+"""verl."""
+
+from quantship.lora.trainers.entry import Trainer
+
+TRAINER = Trainer("verl")

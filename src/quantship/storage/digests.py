@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +12,7 @@ from pathlib import Path
 from quantship.errors import refusal
 from quantship.progress import Progress, silent
 from quantship.storage.records import is_digest
-from quantship.system.files import write_json
+from quantship.system.files import wait_out_tick, write_json
 
 LARGE_BYTES = 16 * 2**20  # anything smaller is hashed every time
 CHUNK_BYTES = 8 * 2**20
@@ -104,10 +103,7 @@ def _signature(status: os.stat_result) -> list[int]:
 
 
 def _settled(path: Path) -> os.stat_result:
-    """Wait out the clock tick of the last change, within which another one would not show."""
-    status = _status(path)
-    tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02
-    time.sleep(min(tick, max(0, status.st_ctime + tick - time.time())))
+    wait_out_tick(status := _status(path))
     return status
 
 

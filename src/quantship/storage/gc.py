@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantship.errors import refusal
-from quantship.storage.history import past_runs, run_folders
+from quantship.storage.history import RunFolder, past_runs, run_folders
 from quantship.storage.store import Store
+from quantship.system.files import wait_out_tick
 
 RECENT_SECONDS = 86400  # a run that is still being planned may be using a copy this fresh
 
@@ -30,6 +31,7 @@ def collect(store: Store, keep: int, dry_run: bool) -> Freed:
     store.check()
     if not store.exists:
         raise refusal("there is no store here", store.root, "Name it with `--store`.")
+    current = _CurrentRuns(store)  # first, so that a run which ends now is among these or the past
     wanted, sizes = _recently_used(store, keep), []
     work = (p for kind in ("entries", "journals", "staging") for p in store.root.glob(f"{kind}/*"))
     for folder in sorted(work):
@@ -37,7 +39,7 @@ def collect(store: Store, keep: int, dry_run: bool) -> Freed:
         if re.fullmatch("[0-9a-f]{64}", key) and (key not in wanted or folder.suffix):
             # A run holds a key before it takes the key's lock, so under the lock we see every hold.
             with store.try_claim(key) as claimed:
-                if claimed and not any(r.is_active and key in r.keys() for r in run_folders(store)):  # noqa: SIM118
+                if claimed and not any(run.holds(key) for run in current.now()):
                     sizes.append(_size(folder))
                     if not dry_run:
                         store.discard(key, folder)
@@ -46,6 +48,25 @@ def collect(store: Store, keep: int, dry_run: bool) -> Freed:
         if not dry_run:
             shutil.rmtree(folder, ignore_errors=True)
     return Freed(len(sizes), sum(sizes))
+
+
+class _CurrentRuns:
+    """The runs that were not over when `gc` began, and those that have started since."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._listed_at = store, (0, 0)
+        self._over = {run for run in run_folders(store) if run.is_over}
+        self._runs: list[RunFolder] = []
+
+    def now(self) -> list[RunFolder]:
+        """List the runs again only if their folder has changed, since there may be thousands."""
+        with suppress(FileNotFoundError):
+            status = (self._store.root / "runs").stat()
+            if (changed_at := (status.st_ctime_ns, status.st_nlink)) != self._listed_at:
+                wait_out_tick(status)
+                self._runs = [run for run in run_folders(self._store) if run not in self._over]
+                self._listed_at = changed_at
+        return self._runs
 
 
 def _recently_used(store: Store, keep: int) -> set[str]:

@@ -48,11 +48,19 @@ class RunFolder:
     def is_active(self) -> bool:
         return is_locked(self.path / "active.lock")
 
+    @property
+    def is_over(self) -> bool:
+        """Whether it began and then ended. One that has written nothing may be about to begin."""
+        return (self.record.exists() or bool(self.keys())) and not self.is_active
+
     def hold(self, used: Path) -> None:
         """Tell `gc` of an entry that this run uses, by any path within it."""
         entries = (self.path.parent.parent / "entries").resolve()
         if used.resolve().is_relative_to(entries):
             (self.path / "keys" / used.resolve().relative_to(entries).parts[0]).touch()
+
+    def holds(self, key: str) -> bool:
+        return (self.path / "keys" / key).exists()
 
     def keys(self) -> set[str]:
         return {file.name for file in self.path.glob("keys/*")}

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -121,6 +122,12 @@ def stamp(path: Path) -> tuple[int, int] | None:
     """What changes when a file is written or replaced, even if its content is then put back."""
     status = path.stat() if path.exists() else None
     return status and (status.st_ino, status.st_ctime_ns)
+
+
+def wait_out_tick(status: os.stat_result) -> None:
+    """Wait out the clock tick of a file's last change, within which another would not show."""
+    tick = 2.0 if status.st_ctime_ns % 10**9 == 0 else 0.02
+    time.sleep(min(tick, max(0, status.st_ctime + tick - time.time())))
 
 
 def nearest_existing(path: Path) -> Path:

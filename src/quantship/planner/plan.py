@@ -17,8 +17,8 @@ from quantship.serving.fit import GpuVerdict, gpu_verdict
 from quantship.serving.options import problems_with, template_warnings
 from quantship.serving.repairs import repairs
 from quantship.serving.rules import ShardChecker
-from quantship.spec.graph import MODEL
-from quantship.spec.loading import Spec, StepSpec, ancestors_by_step, load_spec
+from quantship.spec.graph import MODEL, Precedence
+from quantship.spec.loading import Spec, StepSpec, load_spec
 from quantship.steps.common.options import Options
 from quantship.steps.common.served import inherited, served_part
 from quantship.steps.quantize import Quantize
@@ -27,6 +27,7 @@ from quantship.storage.git import GitSource
 from quantship.storage.store import Store
 from quantship.system.garbage import collection_paused
 from quantship.system.machine import assuming_gpus
+from quantship.system.memo import remembering
 from quantship.system.text import suggestion
 
 _FOR_SERVING = ("quantize", "align")
@@ -54,7 +55,7 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         of_steps = (f"{s.id}: {w}" for s in self.steps.values() for w in s.checked.warnings)
-        of_model = (f"model: {warning}" for warning in self.model.info.warnings)
+        of_model = (f"model: {warning}" for warning in self.model.warnings)
         of_gpu = (f"{id}: {w}" for id, found in self.on_gpu.items() for w in found.warnings)
         return list(dict.fromkeys([*of_model, *of_steps, *self.serving_warnings, *of_gpu]))
 
@@ -69,6 +70,7 @@ class _Findings:
 
 
 @collection_paused()
+@remembering()  # many steps may read the same files
 def make_plan(
     path: Path,
     root: Path,
@@ -103,7 +105,8 @@ def _check_steps(
     """Run each step's `check` in order. Return the planned steps, and how their results serve."""
     models: dict[str, ModelInfo] = {MODEL: model.info}
     producers: dict[str, tuple[str, ...]] = {MODEL: ()}
-    before = ancestors_by_step(spec.steps)
+    order = Precedence([step.node for step in spec.steps])
+    written = {step.id: step.options for step in spec.steps}
     steps, problems = {}, list(shared_destinations(spec))
     for problem in problems_with(spec.target.serve, model.info):
         problems.append(problem.within(spec.place("target", "serve", "max_model_len")))
@@ -124,7 +127,7 @@ def _check_steps(
                 )
                 raise refusal(cause, remedy="Name an earlier step, such as `merge`, or `model`.")
             if resolve_options := step.step.resolve_options:
-                later = [other.options for other in spec.steps if step.id in before[other.id]]
+                later = list(map(written.__getitem__, order.in_order(order.after[step.id])))
                 options = resolve_options(options, models[source], later)
             checked = step.step.check(options, models[source], spec.target)
         except RefusedError as error:
@@ -133,9 +136,11 @@ def _check_steps(
                 models[step.id] = models[source]
             continue
         models[step.id] = checked.model
+        if corrections := [correction.code for correction in models[source].corrections]:
+            checked = replace(checked, facts={**checked.facts, "corrections": corrections})
         if checked.server or (source in served and not transforms):
             served[step.id] = options if checked.server else served[source]
-        ancestors = tuple(other.id for other in spec.steps if other.id in before[step.id])
+        ancestors = order.in_order(order.before[step.id])
         if step.step.kind == "publish":  # its card has these, which its `check` cannot see
             base = model.name if model.hub else Path(model.name).name
             named = {"name": spec.name, "model": base, "step ids": list(ancestors)}
@@ -210,12 +215,14 @@ def _outputs(spec: Spec, producers: Mapping[str, Sequence[str]]) -> dict[str, li
 
     Each is keyed by the step that wrote it, and lists the steps that use it or led to it.
     """
-    taken = {step.node.source for step in spec.steps}
+    by_id, taken = {step.id: step for step in spec.steps}, {step.node.source for step in spec.steps}
     outputs: dict[str, list[StepSpec]] = {}
     for step in spec.steps:
         if _is_about_serving(step) or step.id not in taken:
-            made_by = [s for s in spec.steps if s.id in producers[step.id]]
-            outputs.setdefault(made_by[-1].id if made_by else MODEL, []).extend([step, *made_by])
+            made_by = producers[step.id]
+            if (producer := made_by[-1] if made_by else MODEL) not in outputs:
+                outputs[producer] = list(map(by_id.__getitem__, made_by))
+            outputs[producer].append(step)
     return outputs
 
 

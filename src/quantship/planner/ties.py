@@ -1,10 +1,12 @@
 """How steps bear on each other beyond `from` and `needs`: shared servers, gates and places."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from quantship.errors import Problem
+from quantship.spec.graph import Precedence
 from quantship.spec.loading import Spec, StepSpec
 from quantship.steps.common.contract import CheckResult
 from quantship.storage.destinations import place_identity
@@ -96,21 +98,16 @@ def _other_gates(steps: Steps) -> dict[str, tuple[str, ...]]:
 
     Only the run can tell whether two branches wrote the same bytes, so the size stands in for it.
     """
-    waits = {id: set(step.ancestors) for id, step in steps.items()}
-    checks = [step for step in steps.values() if step.spec.step.kind == "check"]
-    found = {}
+    order, found = Precedence([step.spec.node for step in steps.values()]), {}
+    checks = defaultdict[int, set[str]](set)
+    for id, step in steps.items():
+        if step.spec.step.kind == "check":
+            checks[step.checked.model.size].add(id)
     for id, step in steps.items():
         if step.spec.step.kind == "publish":
-            found[id] = tuple(
-                check.id
-                for check in checks
-                if check.id not in step.ancestors
-                and id not in waits[check.id]
-                and check.checked.model.size == step.checked.model.size
-            )
-            more = {earlier for gate in found[id] for earlier in (gate, *waits[gate])}
-            for other in [id, *(other for other in waits if id in waits[other])]:
-                waits[other] |= more
+            gates = checks[step.checked.model.size].difference(step.ancestors, order.after[id])
+            order.make_wait(id, gates)
+            found[id] = order.in_order(gates)
     return found
 
 

@@ -1,8 +1,10 @@
 """The order of steps, from `from` and `needs`."""
 
 import graphlib
-from collections.abc import Mapping, Sequence
+import heapq
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from quantship.spec.document import Document
 from quantship.system.text import suggestion
@@ -17,9 +19,37 @@ class Node:
     source: str
     needs: tuple[str, ...]
 
-    @property
+    @cached_property
     def upstream(self) -> tuple[str, ...]:
         return tuple(name for name in dict.fromkeys((self.source, *self.needs)) if name != MODEL)
+
+
+class Precedence:
+    """For each step, all that come before it and after it, directly or through others."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        """`nodes` are in running order."""
+        self._numbers = {node.id: number for number, node in enumerate(nodes)}
+        self.before = {node.id: set(node.upstream) for node in nodes}
+        self.after = {node.id: set[str]() for node in nodes}
+        for node in nodes:
+            self.before[node.id].update(*map(self.before.__getitem__, node.upstream))
+        for node in reversed(nodes):
+            for name in node.upstream:
+                self.after[name].update((node.id,), self.after[node.id])
+
+    def in_order(self, ids: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(ids, key=self._numbers.__getitem__))
+
+    def make_wait(self, id: str, others: Collection[str]) -> None:
+        """Put a step after these others, none of which may come after it."""
+        earlier = set(others).union(*map(self.before.__getitem__, others)) - self.before[id]
+        if earlier:
+            later = {id, *self.after[id]}
+            for name in later:
+                self.before[name] |= earlier
+            for name in earlier:
+                self.after[name] |= later
 
 
 def in_running_order(nodes: Sequence[Node], document: Document) -> list[Node]:
@@ -36,11 +66,20 @@ def in_running_order(nodes: Sequence[Node], document: Document) -> list[Node]:
         cause = f"these steps form a cycle: {' -> '.join(cycle)}"
         document.add_problem(("steps", first.position, key), cause, remedy)
         edges[first.id] = []
-    ordered: list[str] = []
-    while len(ordered) < len(edges):
-        waiting = (name for name in edges if name not in ordered)
-        ordered.append(next(name for name in waiting if set(edges[name]) <= set(ordered)))
-    return [by_id[name] for name in ordered]
+    return [by_id[name] for name in _sorted(edges)]
+
+
+def _sorted(edges: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Yield the names in turn, each time the earliest that waits for no other."""
+    numbers = {name: number for number, name in enumerate(edges)}
+    sorter, ready = graphlib.TopologicalSorter(edges), list[tuple[int, str]]()
+    sorter.prepare()
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, (numbers[name], name))
+        _, name = heapq.heappop(ready)
+        sorter.done(name)
+        yield name
 
 
 def _index(nodes: Sequence[Node], document: Document) -> dict[str, Node]:

@@ -1,7 +1,7 @@
 """Load a spec file as a checked `Spec`, or refuse it with every problem, each at its line."""
 
-import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +12,13 @@ from pydantic_core import ErrorDetails
 
 from quantship.errors import refusal, refuse_any
 from quantship.spec.document import Document, Location, apply_override, nearest_place, read_document
-from quantship.spec.graph import MODEL, Node, in_running_order
+from quantship.spec.graph import MODEL, Node, Precedence, in_running_order
 from quantship.spec.schema import MAX_STEPS, Runner, Schedule, StepKeys, TopLevel, Trigger
 from quantship.steps import STEPS
 from quantship.steps.common.contract import Step
 from quantship.steps.common.locations import SpecContext
 from quantship.steps.common.options import Options, Target
+from quantship.system.files import absolute_path
 from quantship.system.text import natural_order, suggestion
 
 _DEPLOYED = {"name", "schedule", "trigger", "steps"}
@@ -79,7 +80,7 @@ def load_spec(
     for assignment in overrides:
         apply_override(document, assignment, _keys_of(TopLevel))
 
-    path = Path(os.path.abspath(path))  # noqa: PTH100 - a linked spec keeps the link's folder
+    path = absolute_path(path)  # a linked spec keeps the link's folder
     context = replace(context, folder=path.parent)
     own = {key: value for key, value in document.data.items() if not key.startswith(_FOR_ANCHORS)}
     header = _validate(TopLevel, own, document, (), context)
@@ -112,14 +113,6 @@ def name_from(title: str) -> str:
     )
 
 
-def ancestors_by_step(steps: Sequence[StepSpec]) -> dict[str, set[str]]:
-    """Map each step to all that must pass before it. `steps` are in running order."""
-    before: dict[str, set[str]] = {}
-    for spec in steps:
-        before[spec.id] = {a for name in spec.node.upstream for a in (name, *before[name])}
-    return before
-
-
 def _steps(listed: list[Any], document: Document, context: SpecContext) -> list[StepSpec]:
     nodes: list[Node] = []
     specs: dict[Node, StepSpec] = {}
@@ -146,13 +139,13 @@ def _steps(listed: list[Any], document: Document, context: SpecContext) -> list[
         if common and step and options is not None:
             place = document.place(at)
             specs[node] = StepSpec(node, step, options, common.retries, common.timeout, place)
-    ids = [node.id for node in nodes]
+    ids = dict.fromkeys(node.id for node in nodes)
     for index, node in enumerate(nodes):
         compared = specs[node].compared if node in specs else None
         if compared in ids and compared not in node.upstream:
             nodes[index] = waiting = replace(node, needs=(*node.needs, compared))
             specs[waiting] = replace(specs[node], node=waiting)
-        elif compared and compared not in (*ids, MODEL):
+        elif compared and compared not in ids and compared != MODEL:
             cause = f"it compares with `{compared}`, which is not a step"
             document.add_problem(("steps", node.position), cause, suggestion(compared, ids))
     return [specs[node] for node in in_running_order(nodes, document) if node in specs]
@@ -160,24 +153,20 @@ def _steps(listed: list[Any], document: Document, context: SpecContext) -> list[
 
 def _gate_publishing(steps: list[StepSpec]) -> tuple[StepSpec, ...]:
     """Make each publish wait for every check of its checkpoint, even one on a side branch."""
-    maker = {MODEL: MODEL}
+    maker, checks = {MODEL: MODEL}, defaultdict[str, set[str]](set)
     for spec in steps:
         maker[spec.id] = spec.id if spec.step.kind == "transform" else maker[spec.node.source]
-    for spec in [spec for spec in steps if spec.step.kind == "publish"]:
-        before = ancestors_by_step(steps)
-        gates = [
-            other.id
-            for other in steps
-            if other.step.kind == "check"
-            and maker[other.id] == maker[spec.id]
-            and other.id not in before[spec.id]
-            and spec.id not in before[other.id]
-        ]
-        gated = replace(spec, node=replace(spec.node, needs=(*spec.node.needs, *gates)))
-        steps = [gated if other.id == spec.id else other for other in steps]
-        by_node = {other.node: other for other in steps}
-        steps = [by_node[node] for node in in_running_order(list(by_node), Document(""))]
-    return tuple(steps)
+        if spec.step.kind == "check":
+            checks[maker[spec.id]].add(spec.id)
+    order, gated = Precedence([spec.node for spec in steps]), {}
+    for spec in steps:
+        node = spec.node
+        if spec.step.kind == "publish":
+            gates = checks[maker[spec.id]] - order.before[spec.id] - order.after[spec.id]
+            order.make_wait(spec.id, gates)
+            node = replace(node, needs=(*node.needs, *order.in_order(gates)))
+        gated[node] = replace(spec, node=node)
+    return tuple(gated[node] for node in in_running_order(list(gated), Document("")))
 
 
 def _keys_of(model: type[BaseModel]) -> list[str]:

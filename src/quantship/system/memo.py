@@ -1,0 +1,36 @@
+"""Results that are remembered for the length of a block, so that none can go stale after it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_results: ContextVar[dict[object, Any] | None] = ContextVar("results", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    token = _results.set({})
+    try:
+        yield
+    finally:
+        _results.reset(token)
+
+
+def remembered(function: Callable[P, R]) -> Callable[P, R]:
+    """Within `remembering`, call the function once for equal arguments, which must be hashable."""
+
+    @wraps(function)
+    def once(*arguments: P.args, **keywords: P.kwargs) -> R:
+        if (results := _results.get()) is None:
+            return function(*arguments, **keywords)
+        if (key := (function, arguments, *keywords.items())) not in results:
+            results[key] = function(*arguments, **keywords)
+        result: R = results[key]
+        return result
+
+    return once

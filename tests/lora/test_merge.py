@@ -238,9 +238,11 @@ def test_an_update_is_added_in_float32_and_what_rounding_loses_is_reported(tmp_p
         ran = run_step("merge", base, tmp_path, adapter=listed, dtype=dtype)
         return ran, load_file(ran.path / "model.safetensors")[f"{Q}.weight"].unique().item()
 
-    narrow, value = merge([1], "auto")
-    assert (value, narrow.metrics["update_lost"]) == (1.0, pytest.approx(1.0))
-    assert "lost 100% of the update. `dtype: float16` keeps more" in narrow.notes
+    with pytest.raises(RefusedError, match="comes to nothing in bfloat16"):
+        merge([1], "auto")
+    narrow, value = merge([5], "auto")
+    assert (value, narrow.metrics["update_lost"]) == (1 + 2**-7, pytest.approx(0.5625, abs=1e-3))
+    assert "lost 56% of the update. `dtype: float16` keeps more" in narrow.notes
     wide, value = merge([1], "float32")
     assert (value, wide.metrics["update_lost"], wide.notes) == (pytest.approx(1.001), 0, "")
     assert merge([3, 3], "auto")[1] == 1 + 2**-7  # each alone would round back to 1

@@ -1,5 +1,7 @@
 """Adapters that cannot be merged rightly. All but one are refused from headers alone."""
 
+import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from quantship.errors import RefusedError
+from quantship.lora.adapter import _TYPES, read_settings
+from quantship.lora.unknown_keys import may_change_arithmetic
 
 from support import models
 from support.merging import merge_live
@@ -36,6 +40,12 @@ def refusal(base, adapter, **options):
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"use_qalora": True}, "use_qalora"),
+        ({"kasa_config": {"beta": 0.1}}, "kasa_config"),
+        ({"lora_C_layout": "by_head"}, "lora_C_layout"),
+        ({"outputScale": "2"}, "outputScale"),
+        ({"temperature": 2.0}, "ignore: [temperature]"),
+        ({"lora_alpha": 0}, "`lora_alpha` is 0"),
+        ({"alpha_pattern": {".*_proj": 0}}, "would come to nothing"),
         ({"peft_type": "IA3"}, "is IA3, not LORA"),
         ({"task_type": "TOKEN_CLS"}, "changes the model's head"),
         ({"task_type": "SEQ_CLS"}, "neither the adapter nor the base holds one"),
@@ -56,6 +66,39 @@ def test_configs(inputs, adapter, changes, cause):
 def test_a_future_option_that_is_turned_off_is_harmless(inputs, adapter):
     models.edit_json(adapter / "adapter_config.json", a_future_option=None, another=False)
     assert check_step("merge", inputs / "base", adapter=adapter).model.tensors
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"wandb_run_id": "x1"},
+        {"trainedAtStep": 300},
+        {"lora_lr": 0.001},
+        {"customer": "acme"},
+        {"use_gradient_checkpointing": True},
+        {"training_metadata": {"epochs": 3}},
+    ],
+)
+def test_bookkeeping_in_the_config_is_a_note(inputs, adapter, changes):
+    models.edit_json(adapter / "adapter_config.json", **changes)
+    (note,) = check_step("merge", inputs / "base", adapter=adapter).warnings
+    assert f"`{next(iter(changes))}`" in note
+
+
+def test_a_key_in_doubt_can_be_left_aside(inputs, adapter):
+    models.edit_json(adapter / "adapter_config.json", temperature=2.0)
+    assert not check_step("merge", inputs / "base", adapter=adapter, ignore="temperature").warnings
+
+
+def test_no_option_of_peft_passes_for_bookkeeping(adapter):
+    options = {field.name: ["x"] for field in dataclasses.fields(LoraConfig)}
+    saved = json.loads((adapter / "adapter_config.json").read_text())
+    known = {"peft_type", "task_type", "init_lora_weights", *_TYPES}
+    changes = {key: value for key, value in options.items() if key not in known}
+    (adapter / "adapter_config.json").write_text(json.dumps(saved | changes))
+    unknown = read_settings(adapter).unknown
+    assert "use_qalora" in unknown
+    assert [key for key in unknown if not may_change_arithmetic(key, ["x"])] == []
 
 
 @pytest.mark.parametrize(
@@ -109,6 +152,26 @@ def test_an_untrained_adapter(inputs, tmp_path, options):
     live.save_pretrained(tmp_path / "adapter")
     with pytest.raises(RefusedError, match="update is all zeros"):
         run_step("merge", inputs / "base", tmp_path, adapter=tmp_path / "adapter")
+
+
+def test_factors_that_cancel_are_an_untrained_adapter(inputs, adapter, tmp_path):
+    def cancel(tensors):
+        for name, factor in tensors.items():
+            if "lora_A" in name:
+                factor[2:] = factor[:2]
+            else:
+                factor[:, 2:] = -factor[:, :2]
+
+    models.edit_tensors(adapter / "adapter_model.safetensors", cancel)
+    with pytest.raises(RefusedError, match="update is all zeros"):
+        run_step("merge", inputs / "base", tmp_path, adapter=adapter, dtype="float32")
+
+
+@pytest.mark.parametrize(("weights", "dtype"), [([1, -1], "float32"), ([1e-9], "bfloat16")])
+def test_a_merge_that_would_write_the_base_again(inputs, adapter, tmp_path, weights, dtype):
+    listed = [{"path": adapter, "weight": weight} for weight in weights]
+    with pytest.raises(RefusedError, match="the result would be the base"):
+        run_step("merge", inputs / "base", tmp_path, adapter=listed, dtype=dtype)
 
 
 @pytest.mark.parametrize("start", ["pissa", "olora"])

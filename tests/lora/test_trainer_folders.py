@@ -85,6 +85,13 @@ def test_a_checkpoint_still_being_written_is_passed_over_aloud(inputs, lay_out, 
     assert "checkpoint-20" in checked.warnings[0]
 
 
+def test_a_config_that_was_written_before_training_is_no_save(lay_out):
+    run = lay_out(".", "checkpoint-50")
+    (run / "adapter_model.safetensors").unlink()
+    found = find_adapter(run)
+    assert (found.folder.name, found.passed_over) == ("checkpoint-50", ())
+
+
 def test_an_unconverted_pissa_run_is_refused(lay_out):
     with pytest.raises(RefusedError, match="no pissa_converted"):
         find_adapter(lay_out(".", "pissa_init"))
@@ -179,6 +186,17 @@ def test_qlora_is_merged_onto_the_weights_that_training_saw(
         assert_close(models.logits(load_strictly(plain.path)), models.logits(live), before)
 
 
+@pytest.mark.parametrize("skipped", [None, ["lm_head", "model.layers.0.mlp", "o_proj"], ["o_proj"]])
+def test_qlora_is_read_from_the_config_of_the_model_as_it_was_loaded(tmp_path, skipped):
+    base, run = models.save_model(models.make_model(), tmp_path / "base"), tmp_path / "run"
+    model = models.load_4_bit(base, **NF4, llm_int8_skip_modules=skipped)
+    model.config.save_pretrained(run)
+    before, live = models.logits(model), models.random_adapter(model, size=0.01)
+    live.save_pretrained(run / "checkpoint-1")
+    ran = run_step("merge", base, tmp_path, adapter=run)
+    assert_close(models.logits(load_strictly(ran.path)), models.logits(live), before)
+
+
 def test_rounding_to_int8_is_that_of_bitsandbytes(inputs):
     base, name = Checkpoint(inputs / "base").dense(), "model.layers.0.mlp.up_proj.weight"
     codes, absmax, _ = bnb.int8_vectorwise_quant(base.load(name))
@@ -188,8 +206,15 @@ def test_rounding_to_int8_is_that_of_bitsandbytes(inputs):
     assert ((ours - theirs).abs() <= absmax[:, None] / 126).all()  # it scales in float16 on a CPU
 
 
-def test_a_rounding_that_we_cannot_repeat_is_refused(inputs, lay_out):
+@pytest.mark.parametrize(
+    ("file", "record"),
+    [
+        ("args.json", {"quant_method": "hqq", "quant_bits": 4}),
+        ("config.json", {"quantization_config": {"quant_method": "torchao"}}),
+    ],
+)
+def test_a_rounding_that_we_cannot_repeat_is_refused(inputs, lay_out, file, record):
     run = lay_out("checkpoint-1")
-    (run / "args.json").write_text('{"quant_method": "hqq", "quant_bits": 4}')
+    (run / file).write_text(json.dumps(record))
     with pytest.raises(RefusedError, match="base_quantization: none"):
         check_step("merge", inputs / "base", adapter=run)

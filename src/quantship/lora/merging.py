@@ -2,22 +2,32 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
 import torch
 
-from quantship.checkpoint.conventions import find_embedding_and_head, is_conv1d, leaf, tower
+from quantship.checkpoint.conventions import (
+    canonical_name,
+    find_embedding_and_head,
+    is_conv1d,
+    leaf,
+    tower,
+)
 from quantship.checkpoint.formats.bitsandbytes import in_blocks, scale_blocks
-from quantship.checkpoint.headers import StoredTensor
+from quantship.checkpoint.headers import FLOATS, StoredTensor
 from quantship.checkpoint.reader import DenseModel, read_tensor
 from quantship.errors import refusal
 from quantship.lora.edits import Edit, LowRank, NewRows, Offset, Replacement
+from quantship.lora.matching import MatchedAdapter
 from quantship.lora.recipe import Recipe
 from quantship.lora.trainers.entry import QLoraConfig
+from quantship.system.text import listed
 
 WEIGHTS_IN_CACHE = 1 << 19
+NOISE = 1e-6  # of float32 arithmetic, as a share of a tensor
 ROWS_SAMPLED = 16  # of each tensor, to measure what rounding costs
 
 
@@ -103,20 +113,9 @@ def _merged_in_place(
 def verify(base: DenseModel, recipe: Recipe) -> Iterator[str]:
     """Refuse what only the values can show. Yields notes."""
     for adapter, _ in recipe.adapters:
-        edits = [(name, edit) for name, found in adapter.edits.items() for edit in found]
-        factors = [edit for _, edit in edits if isinstance(edit, LowRank)]
-        if any(all(_read(adapter.folder, t).any() for t in (f.up, f.down)) for f in factors):
-            continue
-        others = ((name, edit) for name, edit in edits if not isinstance(edit, LowRank))
-        if not any(
-            name in recipe.added
-            or _changes(_starting_value(base, recipe, name), adapter.folder, edit)
-            for name, edit in others
-        ):
-            remedy = "It was saved before training, or its gradients were cut. Use a trained one."
-            raise refusal("the adapter's update is all zeros", adapter.folder, remedy)
-        if factors:
-            yield f"Every LoRA update in {adapter.folder} is zero. Only its other tensors changed."
+        yield from _check_trained(base, recipe, adapter)
+        _check_copies(base, recipe, adapter)
+    _check_effect(base, recipe)
     if recipe.twins:
         embedding, head = map(merged(base, recipe).load, recipe.twins)
         if not torch.allclose(embedding.float(), head.float(), rtol=1e-3, atol=1e-5):
@@ -125,6 +124,65 @@ def verify(base: DenseModel, recipe: Recipe) -> Iterator[str]:
                 "the adapter's config keeps these tied, but they differ",
                 " and ".join(recipe.twins),
                 remedy,
+            )
+
+
+def _check_trained(base: DenseModel, recipe: Recipe, adapter: MatchedAdapter) -> Iterator[str]:
+    edits = [(name, edit) for name, found in adapter.edits.items() for edit in found]
+    factors = [edit for _, edit in edits if isinstance(edit, LowRank)]
+    if any(_is_an_update(adapter.folder, edit) for edit in factors):
+        return
+    others = ((name, edit) for name, edit in edits if not isinstance(edit, LowRank))
+    if not any(
+        name in recipe.added or _changes(_starting_value(base, recipe, name), adapter.folder, edit)
+        for name, edit in others
+    ):
+        remedy = "It was saved before training, or its gradients were cut. Use a trained one."
+        raise refusal("the adapter's update is all zeros", adapter.folder, remedy)
+    if factors:
+        yield f"Every LoRA update in {adapter.folder} is zero. Only its other tensors changed."
+
+
+def _is_an_update(folder: Path, edit: LowRank) -> bool:
+    """Whether the factors' product is not zero. An untrained PiSSA, converted, cancels itself."""
+    down, up = (_read(folder, factor).flatten(1).double() for factor in (edit.down, edit.up))
+    if edit.experts:
+        return bool(edit.scale and down.any() and up.any())
+    square = ((up.T @ up) * (down @ down.T)).sum()
+    return bool(edit.scale) and not square <= (NOISE * up.norm() * down.norm()) ** 2
+
+
+def _check_effect(base: DenseModel, recipe: Recipe) -> None:
+    """Refuse a merge that would write the base again, since its updates cancel or round away."""
+    tensors, result = recipe.model.tensors, merged(base, recipe)
+    for name in sorted(recipe.changed, key=lambda name: (tensors[name].count, name)):
+        before, after = _starting_value(base, recipe, name).float(), result.load(name).float()
+        if name in recipe.added or before.shape != after.shape:
+            return
+        dtype = getattr(torch, tensors[name].dtype)
+        changes = (after - before, after.to(dtype).float() - before.to(dtype).float())
+        if not any(change.norm() <= NOISE * before.norm() for change in changes):
+            return
+    raise refusal(
+        f"the update comes to nothing in {recipe.model.dtype}, so the result would be the base",
+        listed(adapter.folder for adapter, _ in recipe.adapters),
+        "Check `lora_alpha` and each adapter's `weight`. A wider `dtype` keeps a smaller update.",
+    )
+
+
+def _check_copies(base: DenseModel, recipe: Recipe, adapter: MatchedAdapter) -> None:
+    """Refuse a whole model beside the adapter, if it holds training that the adapter lacks."""
+    for name, stored in adapter.beside.copies.items():
+        if name in recipe.changed or stored.info.dtype not in FLOATS:
+            continue
+        theirs, ours = _read(adapter.folder, stored), _starting_value(base, recipe, name).float()
+        # The copy may have been rounded to bfloat16.
+        if theirs.shape != ours.shape or not torch.allclose(theirs, ours, rtol=2**-8, atol=1e-7):
+            raise refusal(
+                f"its {name} is not the base's, and the adapter does not hold it",
+                adapter.folder / stored.file,
+                "If this is the trained model, name it as `model`, with no `merge`. Otherwise "
+                f"check `model`, or add `ignore: [{Path(stored.file).name}]`.",
             )
 
 
@@ -211,7 +269,9 @@ def as_trained(
         weight, module = base.load(name), name.removesuffix(".weight")
         is_linear = module != name and weight.ndim == 2 and not _NOT_LINEAR.search(leaf(module))
         is_linear &= linears is None or name in linears
-        if not is_linear or module in tables or (how.text_only and _is_left_by_swift(module)):
+        is_left = module in tables[:1] or (how.text_only and _is_left_by_swift(module))
+        is_left |= module in tables if how.skipped is None else _is_listed(module, how.skipped)
+        if not is_linear or is_left:
             return weight
         weight = weight.to(getattr(torch, how.dtype)) if how.dtype else weight
         if is_conv1d(base.info.config, module):
@@ -219,6 +279,18 @@ def as_trained(
         return _rounded(weight, how)
 
     return DenseModel(base.info, load)
+
+
+def _is_listed(module: str, skipped: Sequence[str]) -> bool:
+    """Whether transformers would skip a module, which it may know with other wrappers."""
+    name = f".{canonical_name(module)}."
+    for key in skipped:
+        with suppress(re.error):
+            if module.endswith(key) or re.match(rf"(?:{key})(\.|$)", module):
+                return True
+        if f".{canonical_name(key)}." in name:
+            return True
+    return False
 
 
 def _is_left_by_swift(module: str) -> bool:

@@ -18,6 +18,7 @@ from quantship.system.files import read_bytes, read_json
 
 # What old PEFT releases listed in the adapter's README.
 _README_SETTING = re.compile(r"^- (load_in_[48]bit|bnb_4bit_\w+): (\w+)$", re.MULTILINE)
+_ROUND_ON_LOADING = ("hqq", "torchao", "quanto", "eetq", "fbgemm_fp8", "higgs", "sinq", "fp8")
 
 
 def bitsandbytes(
@@ -46,6 +47,8 @@ def _read(run: Run) -> TrainerRecord | None:
     beside = [(file, read_json(file)) for f in run.folders if (file := f / "config.json").is_file()]
     for file, config in [*beside, (own, run.config)]:
         if isinstance(settings := config.get("quantization_config"), dict):
+            if (method := settings.get("quant_method")) in _ROUND_ON_LOADING:
+                return TrainerRecord(file, qlora=rounding(file, method, "fewer", None))
             return TrainerRecord(file, qlora=bitsandbytes(file, settings, training_dtype(config)))
     if (readme := run.folders[0] / "README.md").is_file():
         text = read_bytes(readme).decode(errors="replace").replace("\r", "")

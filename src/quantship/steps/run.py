@@ -139,7 +139,8 @@ def _without_proxy() -> dict[str, str]:
 
 def _execute(command: Command, folder: Path, variables: Mapping[str, str], job: Job) -> Finished:
     job.progress("running the command")
-    inherited = {**os.environ, "PATH": search_path(), "PWD": str(folder), **variables}
+    # With a link in PWD, the shell's `cd ..` would lead elsewhere than every other `..`.
+    inherited = {**os.environ, "PATH": search_path(), "PWD": os.path.realpath(folder), **variables}
     try:
         return run_captured(arguments_of(command, variables), folder, inherited, mark=SCRATCH)
     except OSError as error:

@@ -12,6 +12,7 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from quantship.errors import Problem, refusal
+from quantship.system.files import absolute_path
 
 SHELL = "/bin/sh"
 MAX_FILES = 10_000
@@ -105,17 +106,17 @@ def named_scripts(command: Command, folder: Path) -> set[Path]:
     words = _words(command)
     if not isinstance(command, str) and "-c" in words[:-1]:
         words += _words(words[words.index("-c") + 1])
-    found = set()
+    found, own = set(), {folder, Path(os.path.realpath(folder))}
     for before, word in zip(["", *words], words, strict=False):
         if before.endswith(">"):
             continue
         names = [word.rpartition("=")[2].partition("::")[0]]  # as pytest names a test
         if before == "-m":
             names = [module := word.replace(".", "/"), f"{module}.py"]
-        for path in (Path(os.path.normpath(folder / name)) for name in names if name):
+        for path in (absolute_path(folder / name) for name in names if name):
             if os.path.isfile(path) and _is_script(path):  # noqa: PTH113 - never raises
                 found.add(path)
-            elif folder in path.parents and os.path.isdir(path):  # noqa: PTH112
+            elif not own.isdisjoint(path.parents) and os.path.isdir(path):  # noqa: PTH112
                 with suppress(OSError):  # it may as well be a folder of data
                     files = islice(_walk(path, set()), MAX_FILES)
                     found |= {file for file in files if file.suffix.lower() in _SCRIPTS}

@@ -21,6 +21,7 @@ from pathlib import Path
 import psutil
 
 from quantship.errors import refusal
+from quantship.system.files import absolute_path
 
 LOOPBACK = "127.0.0.1"
 NO_TELEMETRY = {
@@ -49,12 +50,12 @@ def turn_telemetry_off() -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantship"
+    return absolute_path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "quantship"
 
 
 def store_at(chosen: str | os.PathLike[str] | None = None) -> Path:
     folder = chosen or os.environ.get("QUANTSHIP_STORE") or cache_folder() / "store"
-    return Path(folder).expanduser().absolute()
+    return absolute_path(Path(folder).expanduser())
 
 
 def available_memory() -> int:

@@ -16,6 +16,7 @@ from pydantic import PlainValidator, ValidationInfo, WrapValidator
 from quantship.errors import Problem
 from quantship.steps.common.options import invalid
 from quantship.storage.remote import HUB, is_url
+from quantship.system.files import absolute_path
 from quantship.system.text import printable, suggestion
 
 _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz)$", re.IGNORECASE)
@@ -54,7 +55,7 @@ def beside_spec(path: Path, info: ValidationInfo) -> Path:
         return path
     if "\0" in str(path):
         raise invalid("a path cannot hold a null character", "Put it in single quotes.")
-    return Path(os.path.normpath(spec_context(info).folder / os.path.expanduser(path)))  # noqa: PTH111 - never raises
+    return absolute_path(spec_context(info).folder / os.path.expanduser(path))  # noqa: PTH111 - never raises
 
 
 def path_problem(full: Path, kind: PathKind, written: Path) -> Problem | None:
@@ -65,10 +66,12 @@ def path_problem(full: Path, kind: PathKind, written: Path) -> Problem | None:
         remedy = "Name the file itself." if kind == "file" else "Name the folder that holds it."
         return Problem(f"{full} is not a {kind}", remedy=remedy)
     remedy = "Relative paths start at the spec's folder."
+    if ".." in written.parts:
+        remedy += " After a link, `..` is the folder above the link's target."
     if "\\" in str(written):
         remedy = "Separate folders with `/`."
     elif os.path.exists(written):  # noqa: PTH110
-        remedy += f" Did you mean {written.absolute()}?"
+        remedy += f" Did you mean {absolute_path(written)}?"
     elif os.path.isdir(full.parent):  # noqa: PTH112
         hint = suggestion(full.name, sorted(sibling.name for sibling in full.parent.iterdir()))
         remedy = hint if hint.startswith("Did you") else remedy

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.conventions import CACHE_PARTS, is_conv1d, is_unbiased, method_of
+from quantship.checkpoint.corrections import Corrected, Correction, corrected
 from quantship.checkpoint.declaration import QUANTIZATION_KEYS, declares_kv_cache, read_declaration
 from quantship.checkpoint.folder import (
     CONFIG,
@@ -21,8 +22,9 @@ from quantship.checkpoint.folder import (
 )
 from quantship.checkpoint.formats import recognize
 from quantship.checkpoint.formats.stacked import dense_stacks
-from quantship.checkpoint.headers import FLOATS, StoredTensor, TensorInfo
+from quantship.checkpoint.headers import FLOATS, TensorInfo
 from quantship.checkpoint.packed import Packing
+from quantship.checkpoint.unfinished import refuse_shards, refuse_unfinished
 from quantship.errors import refusal
 from quantship.system.files import read_json
 
@@ -49,8 +51,10 @@ class ModelInfo:
     warnings: tuple[str, ...] = ()
     is_merged: bool = False  # by an earlier step of the same plan
     is_quantized_here: bool = False  # likewise
+    merged_adapters: tuple[Path, ...] = ()  # the folders of the adapters that those steps merged
     declared: Mapping[str, Any] = field(default_factory=dict)  # its own account of its quantization
     logged_method: str | None = None  # as the recipe or the manifest beside the weights has it
+    corrections: tuple[Correction, ...] = ()  # in which this differs from what its files say
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the fields, without what was worked out from them."""
@@ -123,7 +127,9 @@ class ModelInfo:
         return module in self.packed and part in self.packed[module].parts
 
 
-def describe(folder: Folder, stored: Mapping[str, StoredTensor] | None = None) -> ModelInfo:
+def read_folder(folder: Folder) -> Corrected:
+    """A model's config, and where its tensors are."""
+    refuse_shards(folder)
     if CONFIG not in folder.names:
         is_adapter = "adapter_config.json" in folder.names
         raise refusal(
@@ -131,8 +137,14 @@ def describe(folder: Folder, stored: Mapping[str, StoredTensor] | None = None) -
             folder.label,
             "Point `model` at the base model's folder. Adapters go in a `merge` step.",
         )
-    config = read_json(folder.path / CONFIG)
-    stored = stored or locate_tensors(folder)
+    config, stored = read_json(folder.path / CONFIG), locate_tensors(folder)
+    refuse_unfinished(folder, config, stored)
+    return corrected(folder, config, stored)
+
+
+def describe(folder: Folder, found: Corrected | None = None) -> ModelInfo:
+    found = found or read_folder(folder)
+    config, stored = found.config, found.tensors
 
     def peek(name: str) -> bytes:
         with folder.open(stored[name].file) as stream:
@@ -147,7 +159,7 @@ def describe(folder: Folder, stored: Mapping[str, StoredTensor] | None = None) -
         carried[MODELOPT_CONFIG] = folder.path / MODELOPT_CONFIG  # until it is dequantized
     logged = (_published_method(folder) if packed else None) or _recipe_method(folder, declared)
     model = ModelInfo(folder.label, config, tensors, carried, packed, warnings)
-    return replace(model, declared=declared, logged_method=logged)
+    return replace(model, declared=declared, logged_method=logged, corrections=found.corrections)
 
 
 def _published_method(folder: Folder) -> str | None:
@@ -238,7 +250,7 @@ def _unpacked(model: ModelInfo, dtype: str) -> ModelInfo:
         config[DEQUANTIZED_FROM] = model.rescaled_by or AWQ_FORMAT
     dense = replace(model, config=config, tensors=tensors, packed={}, warnings=())
     carried = {name: path for name, path in model.side_files.items() if name != MODELOPT_CONFIG}
-    return replace(dense, side_files=carried, declared={}, logged_method=None)
+    return replace(dense, side_files=carried, declared={}, logged_method=None, corrections=())
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from quantship.checkpoint.conventions import is_conv1d, is_unbiased
-from quantship.checkpoint.description import ModelInfo, as_dense, describe
-from quantship.checkpoint.folder import local_folder, locate_tensors
+from quantship.checkpoint.corrections import TIED, are_equal, tied_tables
+from quantship.checkpoint.description import ModelInfo, as_dense, describe, read_folder
+from quantship.checkpoint.folder import local_folder
 from quantship.checkpoint.formats import FORMATS
 from quantship.checkpoint.formats.stacked import STACKS, dequantize_stack
 from quantship.checkpoint.headers import StoredTensor, damaged
@@ -54,10 +55,11 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         folder = local_folder(path)
-        self.path = path
-        self._stored = locate_tensors(folder)
-        self.info = describe(folder, self._stored)
-        self.notes = list(self.info.warnings)
+        found = read_folder(folder)
+        self.path, self.info = path, describe(folder, found)
+        self.notes = [*self.info.warnings, *map(str, found.corrections)]
+        self._stored = found.tensors
+        self._tables_to_compare = tied_tables(found.config, found.tensors)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -65,7 +67,17 @@ class Checkpoint:
 
     def read(self, name: str) -> torch.Tensor:
         """A tensor just as it is stored."""
+        if self._stored[name] in (self._tables_to_compare or ()):
+            self._require_equal_tables()
         return read_tensor(self.path, self._stored[name])
+
+    def _require_equal_tables(self) -> None:
+        """The description compared only a sample of a tied head with the embedding."""
+        tables = self._tables_to_compare
+        if tables and not are_equal(local_folder(self.path), *tables, by_sample=False):
+            cause = "some rows of its stored `lm_head` differ from the embedding that it is tied to"
+            raise refusal(cause, self.path, f"Set `{TIED}: false` in config.json.")
+        self._tables_to_compare = None
 
     def parts(self, module: str) -> Mapping[str, torch.Tensor]:
         return {part: self.read(f"{module}.{part}") for part in self.info.packed[module].parts}

@@ -253,7 +253,7 @@ def _with_all_targets(
 
 
 def _ties(skeleton: Skeleton, model: ModelInfo, stored: Mapping[str, Source]) -> dict[str, str]:
-    """As vLLM reads them: a tied head is the embedding, even if a head is stored."""
+    """A tied head is the embedding. Where another is stored, the description unties them."""
     pairs = skeleton.get_expanded_tied_weights_keys(all_submodels=True)
     if not pairs and model.config.get("tie_word_embeddings") is None:
         paths = {module: path for path, module in skeleton.named_modules()}

@@ -33,6 +33,12 @@ class InputModel:
     files: Mapping[str, Path]
     hub: HubModel | None = None
     downloaded: bool = True
+    passed_over: tuple[str, ...] = ()  # newer checkpoints, and why each was not taken
+
+    @property
+    def warnings(self) -> list[str]:
+        skipped = [f"passed over an incomplete checkpoint: {why}" for why in self.passed_over]
+        return [*skipped, *self.info.warnings, *map(str, self.info.corrections)]
 
     def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
         """Return a digest that stands for the model. On the hub, its commit does."""

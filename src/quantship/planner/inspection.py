@@ -16,6 +16,7 @@ from quantship.checkpoint.description import ModelInfo, as_dense, describe, with
 from quantship.checkpoint.folder import CONFIG, Folder, has_weights, local_folder, side_files
 from quantship.checkpoint.formats import holds
 from quantship.checkpoint.schemes import PER_CHANNEL, PRESETS, Scheme
+from quantship.checkpoint.unfinished import is_sharded
 from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_retries
 from quantship.model.from_config import describe_from_config
 from quantship.quantization.layout import quantized_layout, written_dtype
@@ -151,11 +152,12 @@ def inspect(
     # All that can be said, if the model itself turns out to be one that cannot be judged.
     asked = {scheme_name(scheme): support(scheme, gpu)} if scheme and gpu else {}
     on_gpu = GpuVerdict(gpu, asked, {}) if gpu else None
-    if CONFIG in folder.names and not has_weights(folder):
+    if CONFIG in folder.names and not has_weights(folder) and not is_sharded(folder):
         model = _without_tensors(folder)
         warnings.append("there are no weights here, so only the config's sizes were judged")
     else:
         model = describe(folder)
+        warnings += map(str, model.corrections)
     model_type, size = str(model.config.get("model_type")), model.size
     too_long = problems_with(target.serve, model) if target else ()
     refuse_any(replace(p, place="--max-model-len", remedy="Lower it.") for p in too_long)

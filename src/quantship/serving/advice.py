@@ -19,6 +19,7 @@ _REMEDIES = {
     "head": "There is no exact repair: keep the base model's `tie_word_embeddings` in training.",
     "packed-experts": "There is no exact repair: quantize it with `skip: experts`.",
     "stacks": "`align` does not turn stacks. `quantize` does, unless it skips the experts.",
+    "as-saved": "Run `dequantize`, which writes it as it is read.",
     "fused": f"There is no exact repair: {_REQUANTIZE}.",
     "kv-cache": "Keep the cache in 16 bits: leave `kv_cache` out, or take it out of the config.",
     "desc-act": f"There is no exact repair: {_REQUANTIZE}, or serve it on vLLM {OLD.release}.",

@@ -6,10 +6,13 @@ from typing import Any
 
 from quantship.checkpoint.config_groups import compression_format, group_scheme
 from quantship.checkpoint.conventions import method_of, text_config
+from quantship.checkpoint.corrections import TIED
 from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.packed import INPUT_SCALES, Packing
 from quantship.checkpoint.schemes import PER_CHANNEL, Scheme
 from quantship.errors import Problem
+from quantship.model.kinds import class_name, task_of
+from quantship.serving.architectures import ARCHITECTURES, Architecture
 from quantship.serving.kernels import BLOCK, NEED_BFLOAT16, kernels_for
 from quantship.serving.parts import WITHOUT_WORDS
 from quantship.serving.versions import NO_FLOAT16, OLD, Rules
@@ -53,6 +56,21 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
             yield Problem(cause, "config.json", code="config")
     if method_of(declared) == "compressed-tensors":
         yield from _group_problems(declared, rules)
+
+
+def stored_problems(
+    model: ModelInfo, architecture: Architecture, rules: Rules
+) -> Iterator[Problem]:
+    """Yield each correction that we make in reading a trainer's files, and that vLLM does not."""
+    vllm = f"vLLM {rules.version}"
+    for correction in model.corrections:
+        if not rules.predates_current and (
+            (correction.code == "own head" and not correction.is_pickled)
+            or (correction.code == "bare names" and architecture.wraps_bare_names)
+        ):
+            continue
+        does = "may use the embedding" if correction.code == "own head" else "does not load that"
+        yield Problem(f"{correction.fault}, and {vllm} {does}", code="as-saved")
 
 
 def _group_problems(declared: Mapping[str, Any], rules: Rules) -> Iterator[Problem]:
@@ -256,6 +274,22 @@ def side_file_warnings(model: ModelInfo, rules: Rules) -> Iterator[str]:
             f"the chat template ends a turn with {token}, which is no stop token, so replies will "
             "run on. Add its id to `eos_token_id` in generation_config.json."
         )
+
+
+def bare_model_warnings(model: ModelInfo) -> Iterator[str]:
+    """Warn of a decoder that was saved alone, and may have been meant to generate."""
+    is_bare = task_of(model) == "embed" and "modules.json" not in model.side_files
+    could_generate = model.config.get(TIED, True) or "lm_head.weight" in model.tensors
+    is_as_saved = not model.is_merged or "embed_tokens.weight" in model.tensors  # else `merge` says
+    if is_bare and could_generate and is_as_saved and (known := _architecture(model)):
+        yield (
+            f"its class is {class_name(model.config)}, so vLLM takes it for an embedding model. If "
+            f'it is to generate, set `"architectures": ["{known.generator}"]` in config.json.'
+        )
+
+
+def _architecture(model: ModelInfo) -> Architecture | None:
+    return ARCHITECTURES.get(str(model.config.get("model_type")))
 
 
 def _settings(model: ModelInfo, name: str) -> dict[str, Any]:

@@ -49,6 +49,8 @@ def repairs(
         return []
     if checker.model_type in REWRITABLE:
         rewriting = (f"rewrite {checker.model_type} as {model.config['model_type']}",)
+    if "as-saved" in codes:
+        rewriting = (*rewriting, *(correction.change for correction in checker.given.corrections))
     is_parted = any(checker.parts_experts(checker.layers, ranks) for ranks in sizes)
     if not model.packed:
         if model.kv_cache and codes - _PADDING_REPAIRS:

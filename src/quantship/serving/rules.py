@@ -21,12 +21,14 @@ from quantship.model.structure import Structure
 from quantship.serving import tensor_parallel
 from quantship.serving.architectures import ARCHITECTURES, Architecture
 from quantship.serving.config_rules import (
+    bare_model_warnings,
     format_problems,
     kernel_doubt,
     missing_settings,
     needs_bfloat16,
     scheme_doubt,
     side_file_warnings,
+    stored_problems,
 )
 from quantship.serving.kernels import kernels_for, slow_kernel
 from quantship.serving.kv_cache import cache_flags, cache_problems, cache_warnings
@@ -98,6 +100,7 @@ class ShardChecker:
     def warnings(self) -> list[str]:
         found = [*self.rules.caveats, *side_file_warnings(self.given, self.rules)]
         found += [] if self.uncovered else cache_warnings(self.model)
+        found += bare_model_warnings(self.given)
         if not self.uncovered and not self.model.config.get("architectures"):
             generator = self.architecture.generator
             found.append(
@@ -340,6 +343,7 @@ class ShardChecker:
         model, structure, architecture = self.model, self.structure, self.architecture
         found += selection_problems(model, structure, architecture, self.rules)
         found += cache_problems(model, architecture)
+        found += stored_problems(self.given, architecture, self.rules)
         has_head = f"{structure.head}.weight" in model.tensors
         if structure.task == "generate" and architecture.tied is has_head:
             does = "always uses the embedding as" if has_head else "never ties"

@@ -90,7 +90,9 @@ def _unlike_parts(module: _Module, held: Mapping[Scheme | bool, str]) -> Problem
     (usual, first), (own, name), *_ = held.items()
     assert isinstance(usual, Scheme) and isinstance(own, Scheme)
     other = first.rpartition(".experts.")[2] if module.is_experts else leaf(first)
-    cause = f"vLLM gives this the scheme of {'expert ' * module.is_experts}{other}, {usual.label}"
+    together = "a block's experts" if module.is_experts else listed(map(leaf, module.stored), 3)
+    other = f"expert {other}" if module.is_experts else other
+    cause = f"vLLM fuses {together}, and so gives this the scheme of {other}, {usual.label}"
     return Problem(f"{cause}, but it holds {own.label}", name, code="mixed")
 
 

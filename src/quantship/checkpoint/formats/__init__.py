@@ -130,11 +130,29 @@ def _identify(candidate: Candidate) -> Packing:
         # A part that the format does not account for could change what the others mean.
         if packing and weights == set(packing.parts):
             return packing
+    _refuse_uncompressed(candidate)
     stored = listed((f"{p} {t.dtype}{list(t.shape)}" for p, t in candidate.parts.items()), most=8)
     raise refusal(
         f"these tensors are no storage format that quantship knows, or one is missing: {stored}",
         remedy=_REMEDY,
     )
+
+
+def _refuse_uncompressed(candidate: Candidate) -> None:
+    """Name a layer that has its scales, but whose weight was left in a wide type."""
+    weight = candidate.parts.get("weight")
+    scale = next(iter(candidate.present("weight_scale", "weight_scale_inv")), None)
+    if not weight or weight.dtype not in FLOATS or not scale:
+        return
+    cause = f"its `weight` is {weight.dtype} beside a `{scale}`"
+    if scale == "weight_scale" and method_of(candidate.declared) in ("", "compressed-tensors"):
+        raise refusal(
+            f"{cause}, as llm-compressor leaves it with `save_compressed=False`: it was calibrated "
+            "but never compressed",
+            remedy="Save it with `save_compressed=True`, or start from the 16-bit model.",
+        )
+    remedy = "Start from the checkpoint as it was quantized, or from the 16-bit model."
+    raise refusal(f"{cause}, as when a quantized model is cast and saved again", remedy=remedy)
 
 
 def _disagreements(packing: Packing, own: Declared) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Turn rows with images into model inputs, with a vision-language model's own processor."""
 
+import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +33,11 @@ class Processor:
 
 def open_images(row: Row) -> list[Image.Image]:
     images = []
-    for path in row.images:
+    for source in row.images:
         try:
-            with Image.open(path) as image:
+            with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
                 images.append(ImageOps.exif_transpose(image).convert("RGB"))
-        except (OSError, Image.DecompressionBombError) as error:
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
             cause, remedy = "the image cannot be read", "Save it again as PNG or JPEG."
             raise RefusedError(Problem(cause, row.place, remedy, quote=str(error))) from None
     return images

@@ -13,14 +13,30 @@ from typing import Any
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.chats import (
-    chat_of,
-    completion_turns,
-    normalized_fields,
-    template_kwargs_of,
-    tools_of,
+    Chat,
+    take_chat,
+    take_loose_chat,
+    take_template_kwargs,
+    unnested,
 )
+from quantship.data.columns import (
+    IMAGES,
+    LONE_ANSWERS,
+    TOOLS,
+    Columns,
+    Fields,
+    decoded,
+    holds_text,
+    is_false,
+    mapped,
+    named_in,
+    take,
+)
+from quantship.data.media import Image, place_images, refuse_video_and_audio
 from quantship.data.records import read_records
 from quantship.data.template_text import chat_template
+from quantship.data.tools import read_tools, without_padded_arguments
+from quantship.data.turns import PARTLY
 from quantship.errors import Problem, RefusedError, refusal
 from quantship.model.catalog import structure_of
 from quantship.model.kinds import text_type
@@ -28,7 +44,14 @@ from quantship.model.sizes import table_shape
 from quantship.system.text import listed
 
 ROWS_CHECKED_IN_PLAN = 1000
-_SHAPES = "Give each row `messages`, `text`, `input_ids`, or a pair such as `prompt`, `completion`."
+_SHAPES = (
+    "Give each row `messages`, `text`, `input_ids`, or a pair such as `prompt`, `completion`. "
+    "Or name its columns, as in `columns: {prompt: NAME, completion: NAME}`."
+)
+# A column so named is the other half of a pair, so the half that we know does not stand alone.
+_LIKE_AN_ANSWER = re.compile("reply|answer|response|output|completion")
+_LIKE_A_QUESTION = re.compile("question|prompt|query|instruction|input|^role$")
+_IGNORED_LABEL = -100
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json")
 _NEED_TORCHVISION = ("llama4",)  # transformers has no other image processor for them
 
@@ -42,9 +65,25 @@ class Row:
     text: str = ""
     input_ids: tuple[int, ...] = ()
     tools: Any = None
-    images: tuple[Path, ...] = ()  # one for each image part in the messages
+    images: tuple[Image, ...] = ()  # one for each image part in the messages
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # over the target's
     prompt_turns: int = 0  # the messages of a `prompt` column, which are no replies
+    pair: tuple[str, str] | None = None  # its prompt and completion, for a model with no template
+    unused: tuple[str, ...] = ()  # its other columns that hold text
+    is_bad: bool = False  # a label marks its answer as one to avoid
+    is_partly_trained: bool = False  # training left out part of a reply or of the text
+    is_plain: bool = True  # it is only words and images, each taken as it was written
+
+    @property
+    def image_files(self) -> list[Path]:
+        """The images that are not in the data file itself."""
+        return [image for image in self.images if isinstance(image, Path)]
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether it is a chat that waits for its first reply to score."""
+        is_open = bool(self.messages) and self.messages[-1]["role"] != "assistant"
+        return is_open and not self.reply_turns
 
     @property
     def reply_turns(self) -> list[int]:
@@ -54,7 +93,7 @@ class Row:
             for number, message in enumerate(self.messages)
             if message["role"] == "assistant"
             and number >= self.prompt_turns
-            and message.get("weight", message.get("loss")) != 0
+            and message.get("weight") != 0
         ]
 
     @property
@@ -77,134 +116,156 @@ class ImagePlaceError(ValueError):
 class Sample:
     rows: list[Row]
     available: int
+    notes: Sequence[str] = ()  # on lines of the file that are no rows
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(
+    path: Path, columns: Columns | None = None, notes: list[str] | None = None
+) -> Iterator[Row]:
+    """Yield a file's rows, and add to `notes` what is left out of it."""
     empty = True
-    for place, record in read_records(path):
+    for place, record in read_records(path, named_in(columns)):
         empty = False
-        yield parse_row(record, place, path.parent)
+        yield parse_row(record, place, path.parent, columns)
     if empty:
         raise refusal("the file has no rows", path, _SHAPES)
 
 
-def first_rows(path: Path) -> list[Row]:
+def first_rows(path: Path, columns: Columns | None = None) -> list[Row]:
     """Read the rows that a plan checks: fewer if they are long, so that it stays quick."""
     rows, characters = [], 0
-    for row in itertools.islice(read_rows(path), ROWS_CHECKED_IN_PLAN):
+    for row in itertools.islice(read_rows(path, columns), ROWS_CHECKED_IN_PLAN):
         rows.append(row)
         if (characters := characters + len(row.identity)) > 2**24:
             break
     return rows
 
 
-def sample_rows(path: Path, count: int, seed: int, system: str | None = None) -> Sample:
+def sample_rows(
+    path: Path, count: int, seed: int, system: str | None = None, columns: Columns | None = None
+) -> Sample:
     """Draw a uniform sample in file order, in one pass that holds only `count` rows."""
     rng = random.Random(seed)
     kept: list[tuple[int, Row]] = []
-    for index, row in enumerate(read_rows(path)):
+    notes: list[str] = []
+    for index, row in enumerate(read_rows(path, columns, notes)):
         if index < count:
             kept.append((index, row))
         elif (slot := rng.randrange(index + 1)) < count:
             kept[slot] = (index, row)
     kept.sort(key=lambda entry: entry[0])
-    return Sample([with_system(row, system) for _, row in kept], index + 1)
+    return Sample([with_system(row, system) for _, row in kept], index + 1, notes)
 
 
 def with_system(row: Row, system: str | None) -> Row:
     if not system or not row.messages or row.messages[0]["role"] == "system":
         return row
     opening = {"role": "system", "content": [{"type": "text", "text": system}]}
-    return replace(row, messages=(opening, *row.messages), prompt_turns=row.prompt_turns + 1)
+    messages = (opening, *row.messages)
+    return replace(row, messages=messages, prompt_turns=row.prompt_turns + 1, pair=None)
 
 
-def parse_row(record: Any, place: str, folder: Path) -> Row:
-    fields = normalized_fields(record) if isinstance(record, dict) else {"text": record}
-    if messages := chat_of(fields, place):
-        return _chat(messages, fields, place, folder)
-    match fields:
-        case {"input_ids": [_, *_] as ids} if all(type(i) is int and i >= 0 for i in ids):
-            mask = fields.get("attention_mask")
-            unpadded = itertools.compress(ids, mask) if isinstance(mask, list) else ids
-            return Row(place, input_ids=tuple(unpadded))
-        case {"text": str(text)} if text.strip():
-            return Row(place, text=text)
-    keys = f": it has {listed(fields, most=8)}" if fields else ""
+def parse_row(record: Any, place: str, folder: Path, columns: Columns | None = None) -> Row:
+    """Read a record in any trainer's shape, or in the layout that `columns` describes."""
+    given = record if isinstance(record, dict) else {"text": record}
+    return parse_fields(*mapped(given, columns or {}, place), place, folder, columns)
+
+
+def parse_fields(
+    fields: Fields, displaced: Fields, place: str, folder: Path, columns: Columns | None
+) -> Row:
+    """Read a record whose columns have been mapped. The `displaced` ones are only named."""
+    try:
+        refuse_video_and_audio(fields := unnested(fields), place)
+        keys = f": it has {listed(fields, most=8)}" if fields else ""
+        if row := _take_row(fields, place, folder, columns or {}):
+            return replace(row, unused=_unused(displaced | fields, row))
+    except RecursionError:
+        raise refusal("the row nests too deep", place, "Repair or remove it.") from None
     raise refusal(f"the row holds no chat, text or token ids{keys}", place, _SHAPES)
 
 
-def _chat(messages: list[Any], fields: Mapping[str, Any], place: str, folder: Path) -> Row:
-    """Build a chat's row, pairing each image with its place in the messages.
+def _take_row(fields: Fields, place: str, folder: Path, columns: Columns) -> Row | None:
+    """Take the first shape that fits out of a row's columns. Those that are left are unused."""
+    if chat := take_chat(fields, place, columns):
+        return _chat_row(chat, fields, place, folder)
+    if row := _take_plain(fields, place):
+        return row
+    has_prompt = "prompt" in fields
+    if chat := take_loose_chat(fields, place, columns):
+        row = _chat_row(chat, fields, place, folder)
+        is_half = row.is_prompt and not has_prompt and _has_text_in(_LIKE_AN_ANSWER, fields)
+        return None if is_half else row
+    match take(fields, LONE_ANSWERS):
+        case str(text) if text.strip() and not _has_text_in(_LIKE_A_QUESTION, fields):
+            return Row(place, text=text)
+    return None
 
-    Images are named in the parts, or listed in `images` and placed by parts or <image> tags.
-    """
-    named = fields.get("images") or fields.get("image") or []
-    waiting = [_image_path(image) for image in (named if isinstance(named, list) else [named])]
-    chat, images = [], []
-    for number, message in enumerate(messages, 1):
-        if not (parts := _parts(message, has_tags=bool(named))) and not _is_tool_call(message):
-            remedy = 'Write each as {"role": "user", "content": "..."}.'
-            raise refusal(f"message {number} lacks a role or content", place, remedy)
-        for part in parts:
-            if part["type"] == "image":
-                images.append(part.get("path") or (waiting.pop(0) if waiting else None))
-        bare = [{"type": "image"} if part["type"] == "image" else part for part in parts]
-        chat.append({**message, "content": bare or None})
-    if waiting or not all(isinstance(image, str) for image in images):
-        remedy = "Give one path for each <image> tag or image part."
-        raise refusal("the images do not match their places in the chat", place, remedy)
-    paths = tuple(folder / str(i).removeprefix("file://").replace("\\", "/") for i in images)
-    return Row(
+
+def _take_plain(fields: Fields, place: str) -> Row | None:
+    match fields:
+        case {"input_ids": [_, *_] as ids} if all(type(i) is int and i >= 0 for i in ids):
+            mask, labels = fields.get("attention_mask"), fields.get("labels")
+            kept = mask if isinstance(mask, list) else itertools.repeat(1)
+            trained = itertools.compress(labels, kept) if isinstance(labels, list) else ()
+            ids = tuple(itertools.compress(ids, kept))
+            return Row(place, input_ids=ids, is_partly_trained=_IGNORED_LABEL in trained)
+        case {"text": str(text)} if text.strip():
+            return Row(place, text=fields.pop("text"))
+    match decoded(fields.get("segments")):  # Axolotl's rows for no template
+        case [*segments] if all(isinstance(s, dict) and "text" in s for s in segments):
+            if (text := "".join(str(segment["text"] or "") for segment in segments)).strip():
+                del fields["segments"]
+                is_masked = any(is_false(segment.get("label")) for segment in segments)
+                return Row(place, text=text, is_partly_trained=is_masked)
+    return None
+
+
+def _chat_row(chat: Chat, fields: Fields, place: str, folder: Path) -> Row:
+    tools = read_tools(take(fields, TOOLS))
+    turns = without_padded_arguments(chat.messages, tools) if tools else chat.messages
+    messages, images = place_images(turns, take(fields, IMAGES), folder, place)
+    is_plain = chat.is_plain and not tools and "enable_thinking" not in fields
+    row = Row(
         place,
-        messages=tuple(chat),
-        tools=tools_of(fields),
-        images=paths,
-        template_kwargs=template_kwargs_of(fields, place),
-        prompt_turns=len(chat) - (completion_turns(fields) or len(chat)),
+        messages=messages,
+        tools=tools,
+        images=images,
+        template_kwargs=take_template_kwargs(fields, place),
+        prompt_turns=chat.prompt_turns,
+        pair=None if tools or images else chat.pair,
+        is_bad=chat.is_bad,
+        is_partly_trained=any(message.get("weight") == PARTLY for message in messages),
+    )
+    has_only_words = all(message.keys() == {"role", "content"} for message in messages)
+    return replace(row, is_plain=is_plain and has_only_words and not row.is_prompt)
+
+
+def _has_text_in(names: re.Pattern[str], fields: Fields) -> bool:
+    return any(
+        names.search(name) and not name.startswith("rejected") and holds_text(value)
+        for name, value in fields.items()
     )
 
 
-def _image_path(image: object) -> object:
-    return image.get("path") if isinstance(image, dict) else image
-
-
-def _is_tool_call(message: object) -> bool:
-    return isinstance(message, dict) and "role" in message and bool(message.get("tool_calls"))
-
-
-def _parts(message: object, has_tags: bool) -> list[dict[str, Any]]:
-    """Return a message's content as parts, or nothing if the message is not valid."""
-    match message:
-        case {"role": str(), "content": str(text)}:
-            if not has_tags or "<image>" not in text:
-                return [{"type": "text", "text": text}]
-            pieces = filter(None, re.split("(<image>)", text))
-            return [
-                {"type": "image"} if p == "<image>" else {"type": "text", "text": p} for p in pieces
-            ]
-        case {"role": str(), "content": list(content)}:
-            parts = [part for part in map(_part, content) if part]
-            return parts if len(parts) == len(content) else []
-    return []
-
-
-def _part(part: object) -> dict[str, Any] | None:
-    match normalized_fields(part) if isinstance(part, dict) else part:
-        case {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": text}
-        case {"type": "image_url", "image_url": {"url": path} | path}:
-            return {"type": "image", "path": path}
-        case {"type": "image", **own}:
-            return {"type": "image", "path": own.get("image") or own.get("path") or own.get("url")}
-    return None
+def _unused(fields: Fields, row: Row) -> tuple[str, ...]:
+    """Name the columns that hold text, but for those that only repeat a message."""
+    if not (texts := {name: value for name, value in fields.items() if holds_text(value)}):
+        return ()
+    said = [part.get("text") for message in row.messages for part in message["content"] or ()]
+    return tuple(name for name, value in texts.items() if value not in (row.text, *said))
 
 
 def check_tokenizable(rows: Sequence[Row], model: ModelInfo, trusted: bool = False) -> None:
     """Refuse rows that the model cannot turn into tokens, judging by its side files alone."""
     if not all(row.input_ids for row in rows):
         require_tokenizer(model)
-    if (chat := next((row for row in rows if row.messages), None)) and not chat_template(model):
-        remedy = 'Add chat_template.jinja to the model, or give rows as {"text": "..."}.'
+    chat = next((row for row in rows if row.messages and not row.pair), None)
+    if chat and not chat_template(model):
+        remedy = (
+            "Add chat_template.jinja to the model. Or give rows as `text`, or as `prompt` and "
+            "`completion` alone, which are then joined. `columns` can rename a pair to those."
+        )
         raise refusal(f"this is a chat, but {model.label} has no chat template", chat.place, remedy)
     vocabulary = text_config(model.config).get("vocab_size")
     vocabulary = vocabulary or table_shape(model, structure_of(model))[0]
@@ -251,7 +312,7 @@ def _check_images(row: Row, model: ModelInfo, trusted: bool) -> None:
     if model.config.get("model_type") in _NEED_TORCHVISION and not find_spec("torchvision"):
         remedy = "Install torchvision beside quantship, or use rows of text alone."
         raise refusal("this model's image processor needs torchvision", row.place, remedy)
-    for image in row.images:
+    for image in row.image_files:
         if not os.path.isfile(image):  # noqa: PTH113 - never raises
             remedy = "Images are files, and their paths start at the data file's folder."
             cause, quote = "there is no image at this path", str(image)[:200]

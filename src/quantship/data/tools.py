@@ -95,7 +95,7 @@ def read_call_turn(content: Any, what: str, place: str) -> tuple[str, list[Call]
 def without_padded_arguments(
     messages: Sequence[Mapping[str, Any]], tools: Sequence[Any]
 ) -> list[Mapping[str, Any]]:
-    """Drop each null argument that only another tool takes: rows that were once Arrow have those."""
+    """Drop each null argument that only another tool takes, which is Arrow's padding."""
     takes = {}
     for function in map(function_of, tools):
         match function:

@@ -34,9 +34,12 @@ class Case:
 
 def cases_of(rows: Sequence[Row], match: Match | None, has_schema: bool = False) -> list[Case]:
     """Split each row, or refuse those that cannot be marked. With no `match`, each has its own."""
+    if not has_schema and all(row.is_bad for row in rows):
+        cause = "a label marks every answer as bad, so there is no reply to expect"
+        raise refusal(cause, rows[0].place, "Add good answers, or mark by a `schema`.")
     cases: list[Case] = []
     problems: list[Problem] = []
-    for row in rows:
+    for row in (row for row in rows if has_schema or not row.is_bad):
         try:
             cases.append(_case(row, match, has_schema))
         except RefusedError as error:
@@ -95,8 +98,11 @@ def _split(row: Row, needs_reply: bool) -> tuple[Row, Answer]:
     while needs_reply and len(messages) > 1 and messages[-1]["role"] in ("tool", "ipython"):
         messages.pop()
     last = messages.pop() if messages[-1]["role"] == "assistant" else {}
-    if needs_reply and not last:
-        remedy = "Add the reply that you expect, or mark by a `schema`, which needs none."
+    if needs_reply and (not last or len(messages) < row.prompt_turns):
+        remedy = (
+            "Add the reply that you expect, or name its column with `columns: {completion: NAME}`. "
+            "A prompt alone can be marked only by a `schema`."
+        )
         raise refusal("the chat does not end with the assistant's turn", row.place, remedy)
     if not any(message["role"] == "user" for message in messages):
         raise refusal("the chat has no user's turn to answer", row.place, "Add the question.")
@@ -106,7 +112,7 @@ def _split(row: Row, needs_reply: bool) -> tuple[Row, Answer]:
 
 def _answer(turn: Mapping[str, Any], row: Row) -> Answer:
     text = without_reasoning(_text(turn))
-    calls = tool_calls_of({"tool_calls": turn.get("tool_calls") or turn.get("function_call")})
+    calls = tool_calls_of(turn)
     if row.tools and not calls and (written := calls_written_in(text)):
         return Answer("", tool_calls=written)
     return Answer(text, tool_calls=calls)

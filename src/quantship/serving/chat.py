@@ -6,12 +6,13 @@ import mimetypes
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from quantship.data.columns import as_list
+from quantship.data.media import Image
 from quantship.data.rows import Row
+from quantship.data.tools import arguments_of, function_of, with_ids
 from quantship.errors import Problem
 
 CHAT_ROUTE = "/v1/chat/completions"
@@ -83,29 +84,18 @@ def chat_request(row: Row, max_tokens: int) -> dict[str, Any]:
 
 def as_served(row: Row) -> Row:
     """Give a row's tools and calls the shape of OpenAI's API, and the ids that data sets omit."""
-    messages: list[Mapping[str, Any]] = []
-    unanswered: list[str] = []
-    for number, message in enumerate(row.messages):
-        shaped = dict(message)
-        if calls := shaped.pop("tool_calls", None):
-            # Mistral's templates want ids of nine letters and digits.
-            shaped["tool_calls"] = [
-                _shaped_call(call, f"c{number:04}{n:04}") for n, call in enumerate(_listed(calls))
-            ]
-            unanswered = [call["id"] for call in shaped["tool_calls"]]
-        elif shaped["role"] in ("tool", "ipython"):
-            oldest = unanswered.pop(0) if unanswered else f"c{number:08}"
-            shaped |= {"role": "tool", "tool_call_id": str(shaped.get("tool_call_id") or oldest)}
-        messages.append(shaped)
     tools = request_tools(row.tools) if row.tools else None
-    return replace(row, messages=tuple(messages), tools=tools)
+    return replace(row, messages=tuple(with_ids(row.messages)), tools=tools)
 
 
 def request_messages(row: Row) -> list[dict[str, Any]]:
     """Write a row's messages as OpenAI's API takes them."""
     images, messages = iter(row.images), []
     for message in as_served(row).messages:
-        messages.append({**message, "content": _content(message.get("content"), images)})
+        sent = {**message, "content": _content(message.get("content"), images)}
+        if "reasoning_content" in sent:  # vLLM has renamed it
+            sent["reasoning"] = sent["reasoning_content"]
+        messages.append(sent)
         for call in message.get("tool_calls", ()):
             function = call["function"]
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
@@ -114,7 +104,7 @@ def request_messages(row: Row) -> list[dict[str, Any]]:
 
 def request_tools(tools: Any) -> list[dict[str, Any]]:
     """Write tools as OpenAI's API takes them. Data sets often give only the function."""
-    return [{"type": "function", "function": _function(tool)} for tool in _listed(tools)]
+    return [{"type": "function", "function": function_of(tool)} for tool in as_list(tools)]
 
 
 def malformed_tools(row: Row) -> Iterator[Problem]:
@@ -133,34 +123,11 @@ def malformed_tools(row: Row) -> Iterator[Problem]:
 
 def tool_calls_of(message: Mapping[str, Any]) -> tuple[ToolCall, ...]:
     """Read the calls in a response's message, or in a row's."""
-    functions = map(_function, _listed(message.get("tool_calls") or []))
-    return tuple(ToolCall(str(f.get("name", "")), _arguments(f)) for f in functions)
+    functions = map(function_of, as_list(message.get("tool_calls") or []))
+    return tuple(ToolCall(str(f.get("name", "")), arguments_of(f)) for f in functions)
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _function(entry: Any) -> dict[str, Any]:
-    inner = entry.get("function") or entry if isinstance(entry, dict) else None
-    return {k: v for k, v in inner.items() if v is not None} if isinstance(inner, dict) else {}
-
-
-def _arguments(function: Mapping[str, Any]) -> Any:
-    given = function.get("arguments") or function.get("parameters") or {}
-    with suppress(ValueError, RecursionError):
-        return json.loads(given) if isinstance(given, str) else given
-    return given
-
-
-def _shaped_call(call: Any, default_id: str) -> dict[str, Any]:
-    (read,) = tool_calls_of({"tool_calls": [call]})
-    function = {"name": read.name, "arguments": read.arguments}
-    given_id = call.get("id") if isinstance(call, dict) else None
-    return {"id": str(given_id or default_id), "type": "function", "function": function}
-
-
-def _content(content: Any, images: Iterator[Path]) -> Any:
+def _content(content: Any, images: Iterator[Image]) -> Any:
     if not isinstance(content, list | tuple):
         return content
     if len(content) == 1 and content[0]["type"] == "text":
@@ -168,9 +135,11 @@ def _content(content: Any, images: Iterator[Path]) -> Any:
     return [_image_part(next(images)) if part["type"] == "image" else part for part in content]
 
 
-def _image_part(image: Path) -> dict[str, Any]:
-    kind = mimetypes.guess_type(image)[0] or "image/png"
-    url = f"data:{kind};base64,{base64.b64encode(image.read_bytes()).decode()}"
+def _image_part(image: Image) -> dict[str, Any]:
+    named = None if isinstance(image, bytes) else mimetypes.guess_type(image)[0]
+    contents = image if isinstance(image, bytes) else image.read_bytes()
+    # vLLM tells an image's format by its contents.
+    url = f"data:{named or 'image/png'};base64,{base64.b64encode(contents).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 

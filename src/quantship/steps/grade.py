@@ -19,7 +19,8 @@ from pydantic import (
 )
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.rows import Sample, check_tokenizable, sample_rows
+from quantship.data.notes import sample_notes
+from quantship.data.rows import Sample, check_tokenizable
 from quantship.errors import FailedError, Problem, QuantshipError, refusal, refuse_any
 from quantship.evaluation.intervals import rows_to_settle
 from quantship.evaluation.kinds import IN_PROSE, output_of
@@ -30,6 +31,7 @@ from quantship.grading.marking import Match
 from quantship.grading.schemas import Schema, checked_schema
 from quantship.grading.scores import Grades, figures
 from quantship.grading.task_files import TaskFile, read_task_file
+from quantship.steps.common.columns import ColumnMap
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Source, Step
 from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import DataFile, InputFile, Location
@@ -49,6 +51,7 @@ from quantship.steps.common.previous import (
     published_version,
     still_holds,
 )
+from quantship.steps.common.sampling import draw, reading_facts
 from quantship.steps.common.served import Served, check_served, context_length, serving
 from quantship.storage.digests import digest_of
 from quantship.storage.store import Entry
@@ -61,7 +64,7 @@ MAX_TOKENS = 1024  # of a reply, unless `max_tokens` says otherwise
 USUAL_MIN_SCORE, USUAL_MAX_DROP = 0.8, 0.02
 
 _ONLY_WITH = {
-    "data": ("match", "json_schema", "seed", "subset", "split"),
+    "data": ("match", "json_schema", "seed", "subset", "split", "columns"),
     "tasks": ("metric", "chat_template"),
 }
 _FILE: TypeAdapter[Path] = TypeAdapter(InputFile)
@@ -104,6 +107,7 @@ class Grade(Served, BesideSpec):
     subset: str | None = None
     split: str = "train"
     data: DataFile | None = None
+    columns: ColumnMap = Field(default_factory=dict)
     match: Annotated[Match, Choice] | None = None
     json_schema: InlineOrFile | None = Field(None, alias="schema")  # pydantic has a `schema`
     tasks: Annotated[tuple[NameOrFile, ...], OneOrMore] = ()
@@ -167,20 +171,22 @@ def check(options: Grade, model: ModelInfo, target: Target) -> CheckResult:
     if not options.require.min_score and options.require.max_drop is None:
         warnings.append("it has no limit, so it measures the score and cannot fail on it")
     if options.data:
-        cases = _cases(options, _sample(options, options.data))
+        cases = _cases(options, sample := _sample(options, options.data))
         arguments = [*target.serve_flags, *options.args, *(options.command or ())]
         refuse_any(unanswerable(cases, model, arguments))
         check_tokenizable([case.prompt for case in cases], model, options.trust_remote_code)
         _schema_of(options)
-        warnings += case_warnings(cases)
+        warnings += [*case_warnings(cases), *sample_notes(sample, model)]
+        facts = reading_facts(sample)
         asks = f"{len(cases)} rows by {', '.join(sorted({case.match for case in cases}))}"
     else:
         cases, asks = [], listed(Path(task).name for task in options.tasks)
+        facts = _task_facts(options)
     return replace(
         served,
         summary=f"{asks}, {', '.join(limits) or 'no limits'}, {served.summary}",
         inputs=_inputs(options, cases),
-        facts={**served.facts, **_task_facts(options), "previous": bool(options.previous)},
+        facts={**served.facts, **facts, "previous": bool(options.previous)},
         warnings=[*served.warnings, *warnings],
         disk=model.size if isinstance(options.previous, str) else 0,
         disk_elsewhere={**served.disk_elsewhere, **(HARNESS.disk_needed if options.tasks else {})},
@@ -188,7 +194,7 @@ def check(options: Grade, model: ModelInfo, target: Target) -> CheckResult:
 
 
 def _sample(options: Grade, data: Path) -> Sample:
-    return sample_rows(data, options.samples, options.seed, options.system)
+    return draw(data, options.samples, options.seed, options.system, options.columns)
 
 
 def _cases(options: Grade, sample: Sample) -> list[Case]:
@@ -205,7 +211,7 @@ def _inputs(options: Grade, cases: Sequence[Case]) -> dict[str, Path]:
     """Every file that decides what is asked, or how it is marked."""
     named = {"data": options.data, "schema": options.json_schema}
     inputs = {name: file for name, file in named.items() if isinstance(file, Path)}
-    images = (image for case in cases for image in case.prompt.images)
+    images = (image for case in cases for image in case.prompt.image_files)
     inputs |= {f"data image {n}": image for n, image in enumerate(images, 1)}
     for number, task in enumerate(_task_files(options), 1):
         inputs |= {f"task {number} file {n}": file for n, file in enumerate(task.files, 1)}
@@ -230,18 +236,18 @@ def is_current(options: Grade, metrics: Mapping[str, Any], checkpoint: str) -> b
 
 def run(options: Grade, job: Job) -> Outcome:
     sample = _sample(options, options.data) if options.data else None
-    cases = _cases(options, sample) if sample else []
     metrics: dict[str, Any] = {"rows_in_file": sample.available} if sample else {}
+    notes = sample_notes(sample, job.given.open(job.progress).info) if sample else []
     with _rival(options, job) as (rival, about_rival):
-        ours, theirs = _grade_both(options, job, cases, rival)
+        ours, theirs = _grade_both(options, job, sample, rival)
     metrics |= {**about_rival, **figures(ours, theirs)}
     if (limit := options.require.max_drop) is not None and theirs:
         drop, interval = metrics["drop"], metrics["intervals"]["drop"]
         metrics["rows_to_settle"] = rows_to_settle(drop, limit, interval, metrics["rows"])
     if gates := failed_gates(options.require, metrics):
         problems = [Problem(gate.failure, "", remedy_for(gate.metric, metrics)) for gate in gates]
-        raise FailedError(*problems, *failed_rows(metrics), metrics=metrics)
-    return Outcome(summary(metrics), metrics, list(_notes(options, metrics)))
+        raise FailedError(*problems, *failed_rows(metrics), metrics=metrics, notes=notes)
+    return Outcome(summary(metrics), metrics, [*_notes(options, metrics), *notes])
 
 
 def _notes(options: Grade, metrics: Mapping[str, Any]) -> Iterator[str]:
@@ -288,53 +294,56 @@ def _stored(manifest: Mapping[str, Any], job: Job) -> list[Mapping[str, Any]]:
 
 
 def _grade_both(
-    options: Grade, job: Job, cases: Sequence[Case], rival: _Rival | None
+    options: Grade, job: Job, sample: Sample | None, rival: _Rival | None
 ) -> tuple[Grades, Grades | None]:
     """Mark our checkpoint and its rival, with as few vLLM starts as will do."""
     if not rival or rival.source.digest == job.given.digest:
-        ours = _grade(options, job, cases, job.given)
+        ours = _grade(options, job, sample, job.given)
         return ours, ours if rival else None
 
     def serve_rival() -> Grades:
         try:
-            return _grade(options, job, cases, rival.source)
+            return _grade(options, job, sample, rival.source)
         except QuantshipError as error:
             problems = (problem.within(f"`{rival.name}`") for problem in error.problems)
             raise type(error)(*problems) from None
 
-    wanted = _grading_key(options, job, cases, rival.source)
+    wanted = _grading_key(options, job, sample, rival.source)
     same = (record for record in rival.records if record.get("grading_key") == wanted)
     theirs = None if job.forced else next(filter(None, map(Grades.recorded_in, same)), None)
     if not theirs and job.slot and job.slot.keep:  # ours goes last, and stays for the next check
         theirs = serve_rival()
-    ours = _grade(options, job, cases, job.given)
+    ours = _grade(options, job, sample, job.given)
     return ours, theirs if theirs and theirs.is_comparable(ours) else serve_rival()
 
 
-def _grading_key(options: Grade, job: Job, cases: Sequence[Case], source: Source) -> str:
+def _grading_key(options: Grade, job: Job, sample: Sample | None, source: Source) -> str:
     """A digest of all that decides a checkpoint's marks. Limits and rivals are no part of it."""
     apart = {*options.unkeyed, "data", "require", "previous", "against"}
     apart |= {"json_schema"} if isinstance(options.json_schema, Path) else set()
+    apart |= set() if options.columns else {"columns"}
+    cases = _cases(options, sample) if sample else []
+    facts = reading_facts(sample) if sample else _task_facts(options)
     return digest_of(
         {
             "code": VERSION,
             "options": options.model_dump(mode="json", exclude=apart),
             "inputs": {name: job.digests.of(f) for name, f in _inputs(options, cases).items()},
-            "facts": {**job.target.facts, **_task_facts(options), "gpu": bool(gpu_count())},
+            "facts": {**job.target.facts, **facts, "gpu": bool(gpu_count())},
             "checkpoint": source.digest,
         }
     )
 
 
-def _grade(options: Grade, job: Job, cases: Sequence[Case], source: Source) -> Grades:
+def _grade(options: Grade, job: Job, sample: Sample | None, source: Source) -> Grades:
     from quantship.data.tokens import Encoder
     from quantship.grading.asking import SPARE_TOKENS, ask_all, mark, prompt_lengths
     from quantship.grading.harness import Tasks, run_tasks
 
     checkpoint, kwargs = source.open(job.progress), job.target.chat_template_kwargs
     encoder = Encoder(checkpoint, options.trust_remote_code, kwargs)
-    found: dict[str, Any] = {"grading_key": _grading_key(options, job, cases, source)}
-    if options.tasks:
+    found: dict[str, Any] = {"grading_key": _grading_key(options, job, sample, source)}
+    if not sample:
         HARNESS.program("python", job.progress)  # install it before a server holds the GPUs
         tasks = Tasks(
             _task_names(options),
@@ -351,6 +360,7 @@ def _grade(options: Grade, job: Job, cases: Sequence[Case], source: Source) -> G
             marks, by_task = run_tasks(tasks, server, encoder.tokenizer, job.scratch, job.progress)
         return Grades(marks, found | by_task | server.metrics)
 
+    cases = _cases(options, sample)
     context, most = context_length(checkpoint.info, job.target), options.max_tokens or MAX_TOKENS
     lengths = prompt_lengths(cases, encoder, context)
     needed = min(max(lengths) + SPARE_TOKENS + most, context)

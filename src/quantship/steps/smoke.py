@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from quantship.checkpoint.description import ModelInfo
+from quantship.data.notes import unused_notes
 from quantship.data.prompts import Question, parse_question, read_questions, without_last_reply
 from quantship.data.records import read_records
 from quantship.data.rows import check_tokenizable, with_system
@@ -29,6 +30,7 @@ from quantship.serving.chat import malformed_tools
 from quantship.serving.gpus import served_inputs
 from quantship.serving.options import parses_tools
 from quantship.serving.placement import CPU_STANDS_FOR, local_gpu
+from quantship.steps.common.columns import ColumnMap
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.gates import failed_gates
 from quantship.steps.common.locations import InputFile, spec_context
@@ -114,6 +116,7 @@ class Smoke(Served, BesideSpec):
 
     prompts: Annotated[tuple[Prompt, ...], OneOrMore] = ()
     data: Annotated[tuple[InputFile, ...], OneOrMore] = ()
+    columns: ColumnMap = Field(default_factory=dict)
     system: str | None = None
     tools: Tools | None = None
     max_tokens: PositiveInt | None = None
@@ -150,10 +153,14 @@ def _definitions(tools: Sequence[Tool] | None) -> list[Any]:
     return [definition for tool in tools or () for definition in of(tool)]
 
 
-def _questions(options: Smoke, output: Output) -> list[Question]:
-    """The spec's prompts and then its files', with the step's tools and system prompt."""
-    own = [_question(prompt, f"prompt {n}", options) for n, prompt in enumerate(options.prompts, 1)]
-    questions = own + [question for file in options.data for question in read_questions(file)]
+def _questions(options: Smoke, model: ModelInfo) -> tuple[list[Question], list[str]]:
+    """The spec's prompts and its files', with the step's tools and system prompt; and notes."""
+    questions = [_question(p, f"prompt {n}", options) for n, p in enumerate(options.prompts, 1)]
+    notes: list[str] = []
+    for file in options.data:
+        questions += (read := read_questions(file, options.columns, notes))
+        notes += unused_notes([question.chat for question in read if question.chat], model)
+    output = output_of(model)
     tools = _definitions(options.tools)
 
     def completed(question: Question, number: int) -> Question:
@@ -163,7 +170,7 @@ def _questions(options: Smoke, output: Output) -> list[Question]:
         chat = replace(chat, tools=chat.tools or tools or None)
         return replace(question, chat=without_last_reply(chat) if output == "tokens" else chat)
 
-    return [completed(question, number) for number, question in enumerate(questions, 1)]
+    return [completed(question, number) for number, question in enumerate(questions, 1)], notes
 
 
 def _question(prompt: Prompt, place: str, options: Smoke) -> Question:
@@ -179,7 +186,8 @@ def _question(prompt: Prompt, place: str, options: Smoke) -> Question:
 
 def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     structure_of(model)  # vLLM's numbers are compared with those of our own run
-    questions = _questions(options, output := output_of(model))
+    questions, notes = _questions(options, model)
+    output = output_of(model)
     refuse_any(_inapplicable(options, questions, model, output))
     if output == "embedding":
         read_pooling(model)
@@ -204,10 +212,11 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     files = {
         "data": options.data,
         "tools": [tool.file for tool in tools if tool.file],
-        "image": [image for chat in chats for image in chat.images],
+        "image": [image for chat in chats for image in chat.image_files],
     }
     # A key ignores the order of a mapping's entries, which a template does not.
     wording = {"chats": digest_of([repr((c.messages, c.tools)) for c in chats])} if chats else {}
+    wording |= {"left_out": len(notes)} if notes else {}
     expecting = sum(bool(question.expect) for question in questions)
     own = f", with {len(questions)} of your prompts ({expecting} with `expect`)"
     return replace(
@@ -215,6 +224,7 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
         summary=served.summary + (own if options.data else ""),
         inputs={f"{kind} {n}": path for kind in files for n, path in enumerate(files[kind], 1)},
         facts={**served.facts, **wording, **_rounding_facts(model)},
+        warnings=[*served.warnings, *notes],
         memory=max(served.memory, block_memory(model, _BLOCK_COPIES)),
     )
 
@@ -247,6 +257,8 @@ def _inapplicable(
             yield Problem(f"`{name}` does not apply to {kind}", remedy="Remove it.")
     if options.tools and not questions:
         yield Problem("`tools` go only with your own prompts", remedy="Add `prompts` or `data`.")
+    if options.columns and not options.data:
+        yield Problem("`columns` applies only to `data`", remedy="Remove it.")
     if output == "tokens":
         return
     if any(question.chat and question.chat.tools for question in questions):
@@ -285,8 +297,9 @@ def run(options: Smoke, job: Job) -> Outcome:
     if problems := list(scale_problems(checkpoint)):  # a small fault would hide in FP4's noise
         raise FailedError(*problems)
     require, output = options.require, output_of(checkpoint.info)
+    questions, data_notes = _questions(options, checkpoint.info)
     test = SmokeTest(
-        _questions(options, output),
+        questions,
         context_length(checkpoint.info, job.target),
         job.target.chat_template_kwargs,
         block_memory(checkpoint.info, _BLOCK_COPIES),
@@ -311,7 +324,7 @@ def run(options: Smoke, job: Job) -> Outcome:
         ]
     if larger := [size for size in untried if size > ranks]:
         notes.append(f"It was not served at tensor parallel {listed(larger)}.")
-    notes += _rounded_otherwise(checkpoint.info, job.target)
+    notes += [*data_notes, *_rounded_otherwise(checkpoint.info, job.target)]
     if not job.target.is_release(version.partition("+")[0]):
         notes.append(f"It was served by vLLM {version}, but the target is {job.target.vllm}.")
     verb = {"tokens": "answered", "embedding": "embedded"}.get(output, "scored")

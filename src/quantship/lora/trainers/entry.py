@@ -1,6 +1,8 @@
 """What there is to know of a trainer, and what its files say of one run."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -67,6 +69,7 @@ class TrainerRecord:
     earlier_adapters: tuple[str, ...] = ()  # merged into the base before training, in order
     added_tokens: tuple[AddedToken, ...] = ()  # in the order that they were given ids
     special_tokens: Mapping[str, str] = field(default_factory=dict)  # such as `eos_token`
+    end_tokens: tuple[str, ...] = ()  # that closed replies, so generation must stop at them too
     chat_template: str | None = None
     # Changes to the text model's config, given the base's: `rope_scaling` and the like.
     config: Callable[[Settings], Settings] | None = None
@@ -79,7 +82,7 @@ class TrainerRecord:
     # What `init` writes into a spec.
     training_data: tuple[str, ...] = ()  # paths as recorded, or resolved
     held_out_data: tuple[str, ...] = ()
-    columns: Mapping[str, str] = field(default_factory=dict)  # as the option of that name
+    columns: Settings = field(default_factory=dict)  # as the option of that name
     system: str | None = None
     project: str | None = None
 
@@ -130,6 +133,19 @@ def strings(arguments: Settings, *keys: str) -> tuple[str, ...]:
     values = (arguments.get(key) for key in keys)
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
     return tuple(item for item in items if isinstance(item, str) and item)
+
+
+def first_string(arguments: Settings, *keys: str) -> str | None:
+    return next(iter(strings(arguments, *keys)), None)
+
+
+def positive(arguments: Settings, *keys: str) -> int | None:
+    """Return the first of these that holds a positive number, rounded up. Text may spell one."""
+    for key in keys:
+        with suppress(TypeError, ValueError, OverflowError):
+            if (number := math.ceil(float(arguments.get(key, 0)))) > 0:
+                return number
+    return None
 
 
 def training_dtype(arguments: Settings) -> str | None:

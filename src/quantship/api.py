@@ -21,7 +21,10 @@ def plan(
     `overrides` are `KEY=VALUE` strings, as for `--set`. Raises `RefusedError`, whose `problems`
     hold everything that is wrong.
     """
-    return prepare(spec, overrides, store)[1]
+    from quantship.planner.first_rows import first_rows
+
+    planned = _make_plan(spec, overrides, store)
+    return preview(planned, first_rows(planned))
 
 
 def run(
@@ -48,9 +51,19 @@ def prepare(
     direct: bool = False,
 ) -> tuple[Plan, Preview]:
     """Plan a spec, and preview the run."""
-    turn_telemetry_off()
-    made = make_plan(Path(spec).expanduser(), store_at(store), overrides, force, direct=direct)
+    made = _make_plan(spec, overrides, store, force, direct)
     return made, preview(made)
+
+
+def _make_plan(
+    spec: PathLike,
+    overrides: Sequence[str],
+    store: PathLike | None,
+    force: Sequence[str] = (),
+    direct: bool = False,
+) -> Plan:
+    turn_telemetry_off()
+    return make_plan(Path(spec).expanduser(), store_at(store), overrides, force, direct=direct)
 
 
 def execute(plan: Plan, direct: bool, listener: Listener) -> RunResult:

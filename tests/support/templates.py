@@ -68,3 +68,22 @@ HINTS_AT_THE_LAST_QUESTION = _turns(
     "{{ m.content }}{% if loop.last and m.role == 'user' %} Be brief.{% endif %}"
 )
 SHOUTS = _turns("{{ m.content | upper }}")
+# ChatGLM: turns are numbered.
+COUNTS = _turns(
+    "{{ m.content }}",
+    prompt="{% if add_generation_prompt %}<|start|>assistant {{ messages | length }}\n{% endif %}",
+).replace("{{ m.role }}", "{{ m.role }} {{ loop.index0 }}")
+# DeepSeek-V3: arguments are joined to other text.
+JOINS_ARGUMENTS = TOOLS.replace(
+    "{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}"
+)
+PRINTS_ARGUMENTS = TOOLS.replace(" | tojson", "")
+# Qwen3: takes either.
+TAKES_ANY_ARGUMENTS = TOOLS.replace(
+    "| tojson", "if c.function.arguments is string else c.function.arguments | tojson"
+)
+# Mistral: a call must have an id.
+NEEDS_IDS = TOOLS.replace(
+    "<call>", "{% if c.id | length != 9 %}{{ raise_exception('No id') }}{% endif %}<call>"
+)
+LISTS_TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}" + TOOLS

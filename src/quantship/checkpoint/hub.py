@@ -11,11 +11,19 @@ from typing import IO, Any
 import huggingface_hub as hf
 from huggingface_hub import constants, errors, utils
 
-from quantship.checkpoint.folder import MANIFEST, Folder, local_folder, used_files
+from quantship.checkpoint.folder import MANIFEST, TEMPLATE_FOLDER, Folder, local_folder, used_files
 from quantship.errors import Problem, TransientError, refusal
 from quantship.progress import Progress, tracked
 
 TIMEOUT_SECONDS = 20
+_SMALL_FILES = (
+    "config.json",
+    ".index.json",
+    "template.json",
+    "tokens_map.json",
+    ".jinja",
+    MANIFEST,
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ def remote_folder(model: HubModel) -> Folder:
         return io.BufferedReader(_RemoteFile(model, name), buffer_size=1 << 16)
 
     for name in model.names:
-        if "/" not in name and name.endswith(("config.json", ".index.json", ".jinja", MANIFEST)):
+        if name.rpartition("/")[0] in ("", TEMPLATE_FOLDER) and name.endswith(_SMALL_FILES):
             _fetch(model, name)
     return Folder(model.snapshot, model.names, open_file, model.repo)
 

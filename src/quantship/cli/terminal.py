@@ -7,6 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from quantship.cli.row_lines import row_heading, row_lines
+from quantship.data.shown import ShownRow
 from quantship.errors import Problem
 from quantship.planner.inspection import Inspection
 from quantship.planner.plan import Plan
@@ -70,6 +72,7 @@ def show_preview(preview: Preview) -> None:
         say(f"  {id:{width}}", edge, f"{step.summary}  [", state, "]")
         for detail in step.details:
             say(f"    {detail}")
+    _show_first_rows(preview)
     for id, verdict in preview.gpu.items():
         for sentence in verdict.assurances:
             say((f"{id}: ", "green"), sentence)
@@ -79,6 +82,18 @@ def show_preview(preview: Preview) -> None:
     else:
         memory, disk = size_text(preview.memory_bytes), size_text(preview.disk_bytes)
         say(f"Needs about {memory} of memory and {disk} of disk. Store: {preview.store}")
+
+
+def _show_first_rows(preview: Preview) -> None:
+    """Show each step's first row, once for all the steps that read it alike."""
+    readers: dict[ShownRow, list[str]] = {}
+    for id, step in preview.steps.items():
+        if step.first_row:
+            readers.setdefault(step.first_row, []).append(id)
+    for row, ids in readers.items():
+        say((f"{listed(ids)}: ", "bold"), row_heading(row))
+        for is_scored, line in row_lines(row):
+            say(("  > ", "green") if is_scored else ("  | ", "dim"), (line, "green" * is_scored))
 
 
 def show_inspection(found: Inspection) -> None:

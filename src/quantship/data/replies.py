@@ -6,8 +6,13 @@ turns. Each message therefore gets a mark, by which two renderings are lined up 
 """
 
 import re
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 Message = Mapping[str, Any]
@@ -19,7 +24,12 @@ _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _OPEN_TAG_OR_WORD = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*|\w+)\Z")
 _THINKING = re.compile(r"</?(?:\w+:)?think>|\[/?THINK\]")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_NO_SPACES = dict.fromkeys(code for code in range(0x3001) if chr(code).isspace())
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Past so many messages, nothing is done for each one that means writing out all the others.
+_SHORT_CHAT = 64
+_RECENT_MESSAGES = 4
+_WAYS_TO_MARK = 3
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,18 @@ class _Rendering:
     marks: tuple[tuple[int, int], ...]  # each one's message and position, in the text's order
 
     def positions(self, message: int) -> list[int]:
-        return [position for number, position in self.marks if number == message]
+        first, last = (bisect_left(self._by_message, (n,)) for n in (message, message + 1))
+        return [position for _, position in self._by_message[first:last]]
+
+    def next_mark(self, message: int, start: int) -> int:
+        """Where the first mark of a later message stands, from `start` on, or else the end."""
+        onward = range(bisect_left(self.marks, start, key=itemgetter(1)), len(self.marks))
+        later = (self.marks[n][1] for n in onward if self.marks[n][0] > message)
+        return next(later, len(self.text))
+
+    @cached_property
+    def _by_message(self) -> list[tuple[int, int]]:
+        return sorted(self.marks)
 
 
 @dataclass(frozen=True)
@@ -42,30 +63,47 @@ class _Prompt:
 
 
 def reply_finder(
-    messages: Sequence[Message], template: Template, end_tokens: Collection[str]
+    messages: Sequence[Message], text: str, template: Template, end_tokens: Collection[str]
 ) -> Callable[[int], range]:
-    """A function from a turn's number to its characters in the whole chat's text, if it has any."""
-    marked = _with_marks([_in_parts(message) for message in messages], template)
+    """A function from a turn's number to its characters in the chat's `text`, if it has any."""
 
     def render(chat: Sequence[Message], prompt: bool = False) -> _Rendering | None:
         return _without_marks(template(chat, prompt)) if chat else None
 
-    whole = render(marked) or _Rendering("", ())
+    marked, whole = _with_marks([_in_parts(message) for message in messages], text, render)
+    answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
 
-    def span(turn: int) -> range:
-        prompts = list(_prompts(marked[:turn], render))
-        start = _start(prompts, whole)
-        later = (at for number, at in whole.marks if number > turn and at >= start)
-        limit = next(later, len(whole.text))
+    def span_after(before: Sequence[Message], turn: int) -> range:
+        prompts = list(_prompts(before, turn, render))
+        start = _start(prompts, whole, is_abridged=len(before) < turn)
+        limit = whole.next_mark(turn, start)
         own = next((at for at in whole.positions(turn) if start <= at <= limit), None)
         # What follows the turn's words when the chat ends with it is what closes it.
         closing = None
-        if ended := render(marked[: turn + 1]):
+        if ended := render([*before, marked[turn]]):
             at = _start(prompts, ended)
             at = at if own is None else next((p for p in ended.positions(turn) if p >= at), at)
             closing = ended.text[at:]
         last = start if own is None else own
         return range(start, last + _closed(whole.text[last:limit], closing, end_tokens))
+
+    def abridged(turn: int) -> list[Message] | None:
+        """The chat's opening and its last messages before a turn, if those line up with it."""
+        recent = range(turn - _RECENT_MESSAGES, answers[0], -1)
+        resumed = next((n for n in recent if marked[n]["role"] == "assistant"), None)
+        if resumed is None or not any(map(whole.positions, range(resumed, turn))):
+            return None
+        return [*marked[: answers[0]], *marked[resumed:turn]]
+
+    @cache
+    def can_abridge() -> bool:
+        """Whether the template writes a turn alike however many came before. Some number them."""
+        turn = next(n for n in answers if n >= _SHORT_CHAT and abridged(n))
+        return span_after(abridged(turn) or (), turn) == span_after(marked[:turn], turn)
+
+    def span(turn: int) -> range:
+        before = abridged(turn) if turn >= _SHORT_CHAT else None
+        return span_after(before if before and can_abridge() else marked[:turn], turn)
 
     return span
 
@@ -74,15 +112,15 @@ def missing_parts(message: Message, written: str) -> frozenset[str]:
     """Which of a message's reasoning, answer and tool calls are not in the text written for it."""
     *thoughts, answer = _THINKING.split("".join(part["text"] for part in _texts(message)))
     parts = {
-        "reasoning": [*thoughts, *(message.get(key) for key in _REASONING_KEYS)],
+        "reasoning": [*thoughts, *(message.get(key) for key in REASONING_KEYS)],
         "answer": [answer],
         "tool calls": [_function(call).get("name") for call in _calls(message)],
     }
-    found = "".join(written.split())
+    found = written.translate(_NO_SPACES)
     return frozenset(
         part
         for part, texts in parts.items()
-        if any(isinstance(text, str) and "".join(text.split()) not in found for text in texts)
+        if any(isinstance(text, str) and text.translate(_NO_SPACES) not in found for text in texts)
     )
 
 
@@ -97,22 +135,36 @@ def agreeing(one: Sequence[object], other: Sequence[object]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _with_marks(messages: Sequence[Message], template: Template) -> list[Message]:
-    """Mark each message where that changes nothing else in the text."""
-    text = template(messages, False)
+def _with_marks(
+    messages: Sequence[Message], text: str, render: Callable[..., _Rendering | None]
+) -> tuple[Sequence[Message], _Rendering]:
+    """Mark each message where that changes nothing else in the text. Return that rendering too."""
 
-    def is_harmless(chat: Sequence[Message]) -> bool:
-        rendering = _without_marks(template(chat, False))
-        return rendering is not None and rendering.text == text
+    def attempt(chat: Sequence[Message], numbers: Sequence[int], way: int) -> list[Message]:
+        new = list(chat)
+        for n in numbers:
+            new[n] = next(islice(_marked(messages[n], n), way, None), messages[n])
+        return new
 
-    choices = [[*_marked(message, number), message] for number, message in enumerate(messages)]
-    if is_harmless(chat := [ways[0] for ways in choices]):
-        return chat
-    chat = list(messages)
-    for at, ways in enumerate(choices):
-        harmless = (way for way in ways if is_harmless([*chat[:at], way, *chat[at + 1 :]]))
-        chat[at] = next(harmless, messages[at])
-    return chat
+    chat = attempt(messages, range(len(messages)), 0)
+    if (whole := render(chat)) and whole.text == text:
+        return chat, whole
+    chat, whole = list(messages), _Rendering(text, ())
+    for numbers in _alike(messages):
+        for tried in (attempt(chat, numbers, way) for way in range(_WAYS_TO_MARK)):
+            if tried != chat and (rendering := render(tried)) and rendering.text == text:
+                chat, whole = tried, rendering
+                break
+    return chat, whole
+
+
+def _alike(messages: Sequence[Message]) -> list[list[int]]:
+    """The numbers of messages that are marked together: in a short chat, each by itself."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for n, message in enumerate(messages):
+        is_apart = len(messages) <= _SHORT_CHAT or not 2 <= n < len(messages) - 2
+        groups[n if is_apart else (message["role"], bool(_calls(message)))].append(n)
+    return list(groups.values())
 
 
 def _marked(message: Message, number: int) -> Iterator[Message]:
@@ -139,7 +191,7 @@ def _without_marks(text: str | None) -> _Rendering | None:
 
 
 def _prompts(
-    before: Sequence[Message], render: Callable[..., _Rendering | None]
+    before: Sequence[Message], turn: int, render: Callable[..., _Rendering | None]
 ) -> Iterator[_Prompt]:
     """Yield a turn's prompt, and if the template has no generation prompt, what stands for one."""
     prompted, plain = render(before, True), render(before)
@@ -148,20 +200,20 @@ def _prompts(
         yield _Prompt(prompted, prompted.text[shared:])
         if shared < len(prompted.text):
             return
-    answered = render([*before, {"role": "assistant", "content": _MARK.format(len(before))}])
-    if answered and (found := answered.positions(len(before))):
-        marks = tuple(mark for mark in answered.marks if mark[0] < len(before))
+    answered = render([*before, {"role": "assistant", "content": _MARK.format(turn)}])
+    if answered and (found := answered.positions(turn)):
+        marks = tuple(mark for mark in answered.marks if mark[0] < turn)
         yield _Prompt(_Rendering(answered.text[: found[0]].rstrip(" "), marks))
 
 
-def _start(prompts: Sequence[_Prompt], chat: _Rendering) -> int:
-    return max((_after(prompt, chat) for prompt in prompts), default=0)
+def _start(prompts: Sequence[_Prompt], chat: _Rendering, is_abridged: bool = False) -> int:
+    return max((_after(prompt, chat, is_abridged) for prompt in prompts), default=0)
 
 
-def _after(prompt: _Prompt, chat: _Rendering) -> int:
+def _after(prompt: _Prompt, chat: _Rendering, is_abridged: bool) -> int:
     """Where a prompt ends in a longer chat, whose earlier turns may be written otherwise."""
     text = prompt.rendering.text
-    if chat.text.startswith(text):
+    if not is_abridged and chat.text.startswith(text):
         return len(text)
     in_both = (mark for mark in reversed(prompt.rendering.marks) if chat.positions(mark[0]))
     message, own = next(in_both, (-1, 0))
@@ -170,8 +222,7 @@ def _after(prompt: _Prompt, chat: _Rendering) -> int:
     if own + length >= len(text) - len(prompt.header) or not (header := prompt.header.lstrip()):
         return end
     # The template adds something to the last message alone, so look beyond that for the header.
-    limit = next((p for number, p in chat.marks if number > message and p >= end), len(chat.text))
-    starts = [p for p in range(end, limit) if chat.text[p] == header[0]]
+    starts = [p for p in range(end, chat.next_mark(message, end)) if chat.text[p] == header[0]]
     at, length = _best_match(header, chat.text, starts or [end])
     return at + length if length else end
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from quantship.model.batches import TokenRow
 
 _SCORE_ALL = "`score: all` scores the prompts too."
+_ANSWERS = "Add replies, or name their column with `columns: {completion: NAME}`."
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def cut_off(rows: Sequence[TokenRow]) -> list[TokenRow]:
 
 def cut_before_reply(rows: Sequence[TokenRow]) -> list[TokenRow]:
     """The chats of which `max_length` leaves only the prompt."""
-    return [row for row in cut_off(rows) if not _kept_replies(row)]
+    return [row for row in cut_off(rows) if not kept_replies(row)]
 
 
 def cut_off_note(rows: Sequence[TokenRow]) -> Iterator[str]:
@@ -48,6 +49,7 @@ def cut_off_note(rows: Sequence[TokenRow]) -> Iterator[str]:
 
 
 def calibration_notes(rows: Sequence[TokenRow]) -> Iterator[str]:
+    yield from dropped_notes(rows)
     if len(cut_before_reply(rows)) < len(rows):
         yield from cut_off_note(rows)
     elif rows:
@@ -58,8 +60,26 @@ def calibration_notes(rows: Sequence[TokenRow]) -> Iterator[str]:
         )
 
 
+def dropped_notes(rows: Sequence[TokenRow]) -> Iterator[str]:
+    """Yield a note for each part of a reply that the model is not given."""
+    for part in ("tool calls", "reasoning"):
+        if lacking := _lacking(rows, part):
+            yield (
+                f"The chat template drops or changes a reply's {part} in {len(lacking)} of its "
+                f"{len(rows)} rows ({_places(lacking)})."
+            )
+
+
 def length_remedy(rows: Sequence[TokenRow]) -> str:
-    return f"`max_length: {max(map(_length_needed, rows))}` keeps every reply whole."
+    """Say which `max_length` would do. Of a very long row, that is known only roughly."""
+    vast = [row for row in rows if any(reply.is_estimated for reply in row.replies)]
+    counted = [row for row in cut_off(rows) if not any(r.is_estimated for r in row.replies)]
+    enough = f"`max_length: {max(map(_length_needed, counted), default=0)}` keeps every"
+    if not vast:
+        return f"{enough} reply whole."
+    about = float(f"{max(map(_length_needed, vast)):.2g}")
+    others = f" {enough} other reply whole." if counted else ""
+    return f"{_places(vast)} would need up to about {about:,.0f} tokens.{others}"
 
 
 def replies_of(rows: Sequence[ScoredRow], data: Path) -> tuple[list[ScoredRow], list[str]]:
@@ -67,11 +87,9 @@ def replies_of(rows: Sequence[ScoredRow], data: Path) -> tuple[list[ScoredRow], 
     chats = [each for each in rows if each.row.messages]
     answered = [each.tokens for each in chats if each.row.reply_turns]
     if not answered:
-        unanswered = (
-            "Its chats have no assistant's turn, so their prompts were scored. Add replies."
-        )
+        unanswered = f"Its chats have no reply to score, so their prompts were scored. {_ANSWERS}"
         return list(rows), [unanswered] if chats else []
-    if not any(map(_kept_replies, answered)):
+    if not any(map(kept_replies, answered)):
         if cut := cut_off(answered):
             cause = f"`max_length: {len(cut[0].ids)}` cuts off every reply, so none can be scored"
             raise refusal(cause, data, f"Raise it: {length_remedy(cut)}")
@@ -80,11 +98,11 @@ def replies_of(rows: Sequence[ScoredRow], data: Path) -> tuple[list[ScoredRow], 
     notes = list(_missing_notes(answered))
     if silent := [each.tokens for each in chats if not each.row.reply_turns]:
         notes.append(
-            f"{len(silent)} of its {len(rows)} rows have no assistant's turn, and were left out "
+            f"{len(silent)} of its {len(rows)} rows have no reply to score, and were left out "
             f"({_places(silent)})."
         )
     narrowed = (
-        replace(each, tokens=replace(each.tokens, scored=_kept_replies(each.tokens)))
+        replace(each, tokens=replace(each.tokens, scored=kept_replies(each.tokens)))
         if each.row.messages
         else each
         for each in rows
@@ -95,7 +113,7 @@ def replies_of(rows: Sequence[ScoredRow], data: Path) -> tuple[list[ScoredRow], 
 def _missing_notes(rows: Sequence[TokenRow]) -> Iterator[str]:
     """Yield a note for each part of a message that the tokens found for it do not decode to."""
     for part in ("answer", "tool calls", "reasoning"):
-        if lacking := [row for row in rows if any(part in r.missing for r in row.replies)]:
+        if lacking := _lacking(rows, part):
             yield (
                 f"In {len(lacking)} of its rows, a reply's tokens do not decode to its {part} "
                 f"({_places(lacking)}). The chat template or the tokenizer drops or changes that, "
@@ -103,7 +121,12 @@ def _missing_notes(rows: Sequence[TokenRow]) -> Iterator[str]:
             )
 
 
-def _kept_replies(row: TokenRow) -> tuple[range, ...]:
+def _lacking(rows: Sequence[TokenRow], part: str) -> list[TokenRow]:
+    return [row for row in rows if any(part in reply.missing for reply in row.replies)]
+
+
+def kept_replies(row: TokenRow) -> tuple[range, ...]:
+    """The positions of a row's replies, as far as `max_length` leaves them."""
     spans = (range(r.tokens.start, min(r.tokens.stop, len(row.ids))) for r in row.replies)
     return tuple(filter(None, spans))
 

@@ -19,9 +19,10 @@ def prompt_lengths(cases: Sequence[Case], encoder: Encoder, context: int) -> lis
     """Count each prompt's tokens, and refuse one that leaves no room for a reply."""
     lengths = []
     for case in cases:
-        lengths.append(len(encoder.encode(as_served(case.prompt), prompt=True).ids))
+        prompt = encoder.encode_request(as_served(case.prompt), context)
+        lengths.append(len(prompt.ids))
         if lengths[-1] >= context:
-            cause = f"the prompt takes {lengths[-1]} tokens, and the context holds {context}"
+            cause = f"the prompt takes {prompt.length_text} tokens, and the context holds {context}"
             remedy = "Shorten the row, or raise `max_model_len` under `target.serve`."
             raise refusal(cause, case.prompt.place, remedy)
     return lengths

@@ -4,10 +4,12 @@ Attention is causal, so padding on the right changes no real token and needs no 
 It only has to be left out of every sum. A model that may look ahead gets no padding.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
+from quantship.system.lazy import torch
 
 ENOUGH_TOKENS = 2048  # to keep any device busy
 
@@ -19,6 +21,7 @@ class Reply:
     turn: int  # its message's number
     tokens: range  # their positions, of which some may lie beyond the row's cut
     missing: frozenset[str] = frozenset()  # parts of the message that they do not decode to
+    is_estimated: bool = False  # it ends so far beyond the cut that its tokens were not counted
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,12 @@ class TokenRow:
     # From the token ids to the model's inputs. Made when needed, because pixels are large.
     image_inputs: Callable[[torch.Tensor], Mapping[str, torch.Tensor]] | None = None
     weight: float = 1.0  # in calibration
-    replies: tuple[Reply, ...] = ()  # if they were asked for, or if the row was cut
+    replies: tuple[Reply, ...] = ()  # if they were asked for, or if some of them may be lost
     scored: tuple[range, ...] | None = None  # the positions that evaluation counts, if not all
+
+    @property
+    def length_text(self) -> str:
+        return f"{'over ' if self.truncated else ''}{len(self.ids)}"
 
 
 @dataclass(frozen=True)

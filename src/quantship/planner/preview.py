@@ -2,11 +2,13 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from quantship.data.shown import ShownRow
 from quantship.errors import Problem, refuse_any
 from quantship.planner.keys import COMPARED, HUB_FILES, changes, key_ingredients
 from quantship.planner.plan import Plan
@@ -34,6 +36,7 @@ class StepPreview:
     memory_bytes: int
     disk_bytes: int
     details: tuple[str, ...] = ()  # what else it will do, such as what it takes from a folder
+    first_row: ShownRow | None = None  # of its data file, as the model will see it
 
 
 @dataclass(frozen=True)
@@ -54,22 +57,25 @@ class Preview:
         return asdict(self) | {"gpu": {id: found.to_json() for id, found in self.gpu.items()}}
 
 
-def preview(plan: Plan) -> Preview:
+def preview(plan: Plan, first_rows: Mapping[str, ShownRow] | None = None) -> Preview:
     """Preview a run, and refuse one that will not fit on disk.
 
     This hashes no large file, and writes nothing.
     """
-    digests = {MODEL: plan.model.digest(plan.store.digests.known)}
+    known = cache(plan.store.digests.known)  # many steps may read one file
+    digests = {MODEL: plan.model.digest(known)}
     keys: dict[str, str | None] = {}
     steps = {}
     writes: list[tuple[Path, int]] = []
+    elsewhere: dict[tuple[Path, int], None] = {}
     for step in plan.steps.values():
         node, checked = step.spec.node, step.checked
-        keys[step.id], made, reason = _cache_status(plan, step, digests, keys)
+        keys[step.id], made, reason = _cache_status(plan, step, digests, keys, known)
         digests[step.id] = made if step.spec.step.kind == "transform" else digests[node.source]
         written = {plan.store.root: checked.disk, **checked.disk_elsewhere} if reason else {}
         # Every step has its own room in the store, but two may share one install of vLLM.
-        writes += [new for new in written.items() if new[0] == plan.store.root or new not in writes]
+        writes += [new for new in written.items() if new[0] == plan.store.root]
+        elsewhere |= {new: None for new in written.items() if new[0] != plan.store.root}
         needs = (checked.memory if reason else 0, sum(written.values()))
         steps[step.id] = StepPreview(
             step.spec.step.name,
@@ -80,7 +86,9 @@ def preview(plan: Plan) -> Preview:
             reason,
             *needs,
             details=tuple(checked.details),
+            first_row=(first_rows or {}).get(step.id),
         )
+    writes += elsewhere
     memory = max(step.memory_bytes for step in steps.values())
     if memory and not plan.model.downloaded:
         writes.append((plan.model.path, plan.model.info.size))
@@ -106,16 +114,20 @@ def look_up(
 
 
 def _cache_status(
-    plan: Plan, step: PlannedStep, digests: Mapping[str, str | None], keys: Mapping[str, str | None]
+    plan: Plan,
+    step: PlannedStep,
+    digests: Mapping[str, str | None],
+    keys: Mapping[str, str | None],
+    known: Callable[[Path], str | None],
 ) -> tuple[str | None, str | None, str]:
     """Return the step's key and its output's digest, where known, and why it must run, if so."""
     store, kind, checkpoint = plan.store, step.spec.step, digests[step.spec.node.source]
     last = store.last_ingredients(plan.spec.name, step.id)
-    inputs = {name: store.digests.known(path) for name, path in step.checked.inputs.items()}
+    inputs = {name: known(path) for name, path in step.checked.inputs.items()}
     if compared := step.spec.compared:
         inputs[COMPARED] = digests[compared]
     if plan.model.hub and step.takes_model_as_it_is:
-        inputs[HUB_FILES] = plan.model.contents(store.digests.known)
+        inputs[HUB_FILES] = plan.model.contents(known)
     keyed_ancestors = [key for name in step.keyed_ancestors if (key := keys[name])]
     if (
         not checkpoint

@@ -91,7 +91,7 @@ def _make_probes(checkpoint: Checkpoint, test: SmokeTest) -> list[Probe]:
     context = _context(checkpoint.info, test.context)
 
     def plain(name: str, question: Question) -> Probe:
-        row = encoder.encode(Row(name, text=question.text))
+        row = encoder.encode_request(Row(name, text=question.text), context)
         return Probe(name, question, {"input": question.text}, row)
 
     def own(name: str, question: Question) -> Probe:
@@ -100,7 +100,7 @@ def _make_probes(checkpoint: Checkpoint, test: SmokeTest) -> list[Probe]:
         request = {"messages": request_messages(row), "add_generation_prompt": False}
         if kwargs := {**test.template_kwargs, **row.template_kwargs}:
             request["chat_template_kwargs"] = kwargs
-        return Probe(name, question, request, encoder.encode(row))
+        return Probe(name, question, request, encoder.encode_request(row, context, prompt=False))
 
     def fitted(name: str, text: str) -> Probe:
         while len((made := plain(name, Question(text))).row.ids) >= context and len(text) > 1:
@@ -109,7 +109,7 @@ def _make_probes(checkpoint: Checkpoint, test: SmokeTest) -> list[Probe]:
 
     probes = [own(f"prompt {n}", question) for n, question in enumerate(test.questions, 1)]
     if crowded := next((probe for probe in probes if len(probe.row.ids) >= context), None):
-        cause = f"its {len(crowded.row.ids)} tokens fill the model's context of {context}"
+        cause = f"its {crowded.row.length_text} tokens fill the model's context of {context}"
         raise FailedError(Problem(cause, crowded.name, "Shorten the prompt."))
     probes += [fitted(name, text) for name, text in _TEXTS.items()]
     if output_of(checkpoint.info) != "embedding" and encoder.tokenizer.chat_template:

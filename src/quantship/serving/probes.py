@@ -90,7 +90,7 @@ def make_probes(
     def probe(name: str, question: Question, max_tokens: int) -> Probe:
         is_chat = encoder.tokenizer.chat_template
         row = as_served(question.row(name)) if is_chat else Row(name, text=question.text)
-        made = Probe(name, question, encoder.encode(row, prompt=True), max_tokens=0)
+        made = Probe(name, question, encoder.encode_request(row, context), max_tokens=0)
         return replace(made, max_tokens=min(max_tokens, context - made.max_length))
 
     def fitted(name: str, text: str, max_tokens: int) -> Probe:
@@ -107,7 +107,7 @@ def make_probes(
     short = built_in("short", SHORT_WORDINGS, max_tokens)
     probes = [short, *own, built_in("long", LONG_WORDINGS, LONG_REPLY_TOKENS)]
     if crowded := next((p for p in probes if p.max_tokens < 1), None):
-        cause = f"its {len(crowded.row.ids)} tokens leave no room in the context of {context}"
+        cause = f"its {crowded.row.length_text} tokens leave no room in the context of {context}"
         remedy = "Shorten the prompt, or raise `max_model_len` if `target.serve` sets it."
         raise FailedError(Problem(cause, crowded.name, remedy))
     return probes

@@ -1,7 +1,8 @@
 """align: make a checkpoint loadable on the target, without changing what it computes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
@@ -111,6 +112,11 @@ def check(options: Align, model: ModelInfo, target: Target) -> CheckResult:
     )
 
 
+def side_files(options: Align, model: ModelInfo, folder: Path) -> Mapping[str, Path]:
+    is_rewritten = model.config.get("model_type") in REWRITABLE
+    return write_side_files(model, folder) if is_rewritten else model.side_files
+
+
 def run(options: Align, job: Job) -> Outcome:
     from quantship.checkpoint.reader import Checkpoint
     from quantship.checkpoint.writer import rewrite_checkpoint
@@ -142,4 +148,13 @@ def run(options: Align, job: Job) -> Outcome:
     return Outcome(str(repair), metrics, [*source.notes, *rewritten.limits], digests)
 
 
-STEP = Step("align", 1, "transform", Align, check, run, resolve_options=resolve_options)
+STEP = Step(
+    "align",
+    1,
+    "transform",
+    Align,
+    check,
+    run,
+    resolve_options=resolve_options,
+    side_files=side_files,
+)

@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.data.rows import Row, Sample, image_token
-from quantship.data.scoring import ScoredRow, cut_off_note, replies_of
+from quantship.data.doubled import doubling_facts
+from quantship.data.notes import sample_notes
+from quantship.data.rows import Row, Sample, image_token, read_rows, with_system
+from quantship.data.scoring import ScoredRow, cut_off_note, dropped_notes, replies_of
+from quantship.data.shown import RowUse
 from quantship.errors import FailedError, Problem, refusal, refuse_any
 from quantship.evaluation.comparison import Comparison, References
 from quantship.evaluation.kinds import IN_PROSE, METRICS, Output, output_of
@@ -28,7 +31,7 @@ from quantship.steps.common.previous import (
     still_holds,
 )
 from quantship.steps.common.resources import block_memory, gpus_for
-from quantship.steps.common.sampling import Sampling, check_rows, sampled, sampling_facts
+from quantship.steps.common.sampling import Sampling, check_sample, sampled
 from quantship.steps.merge import Merge, unrounded
 from quantship.steps.quantize import Quantize
 
@@ -123,18 +126,24 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
     asked = [name for name in _OF_ADAPTERS if options.require.is_asked_for(name)]
     facts = {"limits_written_out": asked, "previous": bool(options.previous)}
     facts |= _rounding_facts(model, target)
-    is_changed = model.is_merged or model.is_quantized_here
+    data = check_sample(options, "data", model, target, options.trust_remote_code)
+    has_reference = model.is_merged or model.is_quantized_here or options.previous
     return CheckResult(
         model,
         options.model_copy(update={"require": require}),
         ", ".join(limits) or "no limits",
-        inputs=check_rows(options, "data", model, options.trust_remote_code),
-        facts=facts | sampling_facts(options, target),
-        warnings=[] if is_changed or options.previous else [_ONLY_ITSELF],
+        inputs=data.inputs,
+        facts=facts | data.facts | doubling_facts(data.rows),
+        warnings=[*data.notes, *([] if has_reference else [_ONLY_ITSELF])],
         memory=block_memory(model, copies=6),
         disk=model.size if isinstance(options.previous, str) else 0,
         gpus=gpus_for(options.device),
     )
+
+
+def first_row(options: Evaluate, target: Target) -> RowUse:
+    row = with_system(next(read_rows(options.data, options.columns)), options.system)
+    return RowUse(row, options.score, options.max_length, target.chat_template_kwargs)
 
 
 def _rounding_facts(model: ModelInfo, target: Target) -> dict[str, Any]:
@@ -194,7 +203,10 @@ def _scored_rows(
             remedy = "Give more rows, or raise `samples` or `max_length`."
             raise refusal(cause, options.data, remedy)
         return rows, list(padding_note(model, tokens))
-    rows, notes = replies_of(rows, options.data) if options.score == "replies" else (rows, [])
+    if options.score == "replies":
+        rows, notes = replies_of(rows, options.data)
+    else:
+        notes = list(dropped_notes(tokens))
     placeholder = image_token(model.config)
     if not (rows := [each for each in rows if scored_positions(each.tokens, placeholder)]):
         raise refusal("no row has a second token to predict", options.data, "Give longer rows.")
@@ -290,7 +302,7 @@ def run(options: Evaluate, job: Job) -> Outcome:
 
     comparison, has_base = measured.comparison, bool(references.base)
     figures, require = comparison.figures, options.require
-    notes = [*checkpoint.notes, *notes, *measured.notes]
+    notes = [*checkpoint.notes, *sample_notes(sample, checkpoint.info), *notes, *measured.notes]
     notes += _unmeasured(options, output, figures, has_base)
     makers = [ancestor.options for ancestor in job.ancestors if ancestor.is_producer]
     if is_alone := not any(isinstance(maker, Merge | Quantize) for maker in makers):
@@ -358,4 +370,5 @@ STEP = Step(
     reads_ancestors=True,
     is_current=is_current,
     resolve_options=resolve_options,
+    first_row=first_row,
 )

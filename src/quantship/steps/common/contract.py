@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from quantship.checkpoint.description import ModelInfo
+from quantship.data.shown import RowUse
 from quantship.errors import FailedError, Problem
 from quantship.progress import Progress, silent
 from quantship.serving.placement import ServerOptions, ServerSlot
@@ -152,3 +153,5 @@ class Step(Generic[O]):
     compares_with: Callable[[O], str | None] | None = None
     # Its checkpoint's side files, if `check` cannot name them all: it writes the rest in a folder.
     side_files: Callable[[O, ModelInfo, Path], Mapping[str, Path]] | None = None
+    # The first row of its data file, if it has one. Only `plan` asks, in order to show it.
+    first_row: Callable[[O, Target], RowUse | None] | None = None

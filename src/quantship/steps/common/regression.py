@@ -31,6 +31,8 @@ from quantship.serving.reference import served_on
 from quantship.steps.common.contract import Source
 from quantship.steps.common.previous import NOTHING_PUBLISHED, Previous
 
+_SPARE_TOKENS = 2**15  # for what the published version's template writes and ours does not
+
 
 def previous_sums(
     rows: Sequence[ScoredRow],
@@ -119,12 +121,13 @@ def _same_replies(row: ScoredRow, ours: Encoder, theirs: Encoder) -> tuple[list[
     if row.row.input_ids:
         ids = _translated(own.ids, ours, theirs)
         return [range(len(own.ids))], theirs.encode(Row(own.place, input_ids=ids))
-    other, pairs = theirs.encode(row.row, turns=[reply.turn for reply in own.replies]), {}
+    most = len(ours.decode(own.ids).encode()) + _SPARE_TOKENS  # no token is less than a byte
+    other, pairs = theirs.encode(row.row, most, [reply.turn for reply in own.replies]), {}
     for our_span, their_span in _matching_spans(own, other):
         if our_span.stop > len(own.ids):  # cut off, so theirs is cut after the same words
             kept, whole = own.ids[our_span.start :], other.ids[their_span.start : their_span.stop]
             their_span = their_span[: _length_of(kept, whole, ours, theirs)]
-        if our_span.start < len(own.ids) and our_span and their_span:
+        if our_span.start < len(own.ids) and our_span and their_span and their_span.stop <= most:
             pairs[our_span] = their_span
     length = None if other.image_inputs else max((span.stop for span in pairs.values()), default=0)
     return list(pairs), replace(other, ids=other.ids[:length], scored=tuple(pairs.values()))

@@ -10,7 +10,10 @@ from typing import Any
 from quantship.checkpoint.conventions import leaf
 from quantship.checkpoint.description import ModelInfo, as_dense
 from quantship.checkpoint.schemes import PRESETS
-from quantship.data.rows import Sample
+from quantship.data.doubled import doubling_facts
+from quantship.data.notes import sample_notes
+from quantship.data.rows import Sample, read_rows, with_system
+from quantship.data.shown import RowUse
 from quantship.errors import FailedError, Problem, refuse_any
 from quantship.model.catalog import structure_of
 from quantship.quantization.budget import Budget, mix_metrics
@@ -30,13 +33,7 @@ from quantship.steps.common.contract import CheckResult, Job, Outcome, Step
 from quantship.steps.common.mixing import plan_budget
 from quantship.steps.common.options import Options, Target
 from quantship.steps.common.resources import INTERPRETER_BYTES, block_memory, gpus_for
-from quantship.steps.common.sampling import (
-    Sampling,
-    check_rows,
-    encode_rows,
-    sampled,
-    sampling_facts,
-)
+from quantship.steps.common.sampling import Sampling, check_sample, encode_rows, sampled
 from quantship.steps.common.served import served_part
 from quantship.steps.publish import Publish
 from quantship.steps.quantize.advice import refuse_what_cannot_run
@@ -80,13 +77,16 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
     settled = (best_scheme if asked.scheme == AUTO else settle)(asked, model, target)
     refuse_what_cannot_run(asked, Trial(settled, target), model)
     options, quantized, inputs = settled.options, settled.layout, {}
-    facts = sampling_facts(options.calibration, target) if options.calibration else {}
+    facts: dict[str, Any] = {}
     if budget := _budget(options, model, quantized, target):
         quantized = with_method_recorded(budget.stand_in, str(options.method))
-        facts = {**facts, **budget.facts}
+        facts |= budget.facts
     warnings = list(_warnings(asked, options, model, quantized))
     if options.calibration:
-        inputs = check_rows(options.calibration, "calibration", model, options.trust_remote_code)
+        trusted = options.trust_remote_code
+        data = check_sample(options.calibration, "calibration", model, target, trusted)
+        inputs, facts = data.inputs, facts | data.facts | doubling_facts(data.rows)
+        warnings += data.notes
     gpus = gpus_for(options.device, _workers(options))
     memory, disk, installs = block_memory(model, copies=3), quantized.size, {}
     if options.calibration and options.is_calibrated_here:
@@ -114,6 +114,13 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
         disk_elsewhere=installs,
         gpus=gpus,
     )
+
+
+def first_row(options: Quantize, target: Target) -> RowUse | None:
+    if not (sampling := options.calibration):
+        return None
+    row = with_system(next(read_rows(sampling.data, sampling.columns)), sampling.system)
+    return RowUse(row, "unscored", sampling.max_length, target.chat_template_kwargs)
 
 
 def _budget(
@@ -206,7 +213,7 @@ def _option_metrics(options: Quantize) -> dict[str, Any]:
 
 def _stamps(job: Job, sample: Sample) -> dict[Path, object]:
     """Stamp the model's files and the images, and see that the model is still what was hashed."""
-    folder, images = job.given.path, (image for row in sample.rows for image in row.images)
+    folder, images = job.given.path, (image for row in sample.rows for image in row.image_files)
     files = (*(folder / name for name in job.given.files), *images)
     stamps: dict[Path, object] = {path: stamp(path) for path in files}
     if name := job.digests.damage(folder, job.given.files, job.progress):
@@ -248,7 +255,17 @@ def run(options: Quantize, job: Job) -> Outcome:
         metrics["calibration_rows_in_file"] = sample.available
         kept = f"{len(sample.rows)} of {sample.available:,} rows"
         summary += f", from {kept} ({metrics['calibration_tokens']:,} tokens)"
-    return Outcome(summary, metrics, done.notes, done.digests)
+    notes = sample_notes(sample, source.info) if sample else []
+    return Outcome(summary, metrics, [*notes, *done.notes], done.digests)
 
 
-STEP = Step("quantize", 3, "transform", Quantize, check, run, resolve_options=resolve_options)
+STEP = Step(
+    "quantize",
+    3,
+    "transform",
+    Quantize,
+    check,
+    run,
+    resolve_options=resolve_options,
+    first_row=first_row,
+)

@@ -66,7 +66,7 @@ def test_gptq_that_splits_a_fused_layer_is_blamed_on_the_fusion(tmp_path):
     model = replace(four, tensors=four.tensors | values)
     model = declaring(model, dynamic={r"+:.*\.v_proj$": {"bits": 8}})
     (problem,) = said(write_hollow(model, tmp_path / "split"))[0].problems
-    assert problem.message.startswith("vLLM fuses q_proj, k_proj and v_proj")
+    assert problem.message.startswith("vLLM fuses q_proj, k_proj, v_proj")
     assert (problem.place, problem.code) == ("model.layers.0.self_attn.v_proj", "mixed")
 
     sound = describe_quantized(

@@ -326,7 +326,7 @@ def test_init_writes_the_gpu_and_says_what_auto_chose(project, monkeypatch):
     monkeypatch.setenv("QUANTSHIP_STORE", str(project.store))
     flags = ["--gpu", "NVIDIA B200", "--data", "calibration.jsonl", "--model", "base"]
     assert "`auto` chose NVFP4 for the B200" in cli("init", "adapter", *flags).stderr
-    text = (project.folder / "adapter.yaml").read_text()
+    text = (project.folder / "my-project.yaml").read_text()
     assert ("  gpu: B200\n" in text, "    scheme: auto " in text) == (True, True)
 
 

@@ -25,6 +25,7 @@ from quantship.storage.history import read_runs
 from quantship.storage.releases import roll_back
 from quantship.storage.remote import is_url
 from quantship.storage.store import Store
+from quantship.system.files import absolute_path, relative_path
 from quantship.system.machine import store_at, turn_telemetry_off
 from quantship.system.text import size_text
 
@@ -157,10 +158,19 @@ def inspect(
 
 @app.command()
 def init(
-    adapter: Annotated[Path, typer.Argument(help="An adapter, or a trainer's output folder.")],
+    folder: Annotated[
+        Path, typer.Argument(help="An adapter, a fine-tuned model, or a trainer's output folder.")
+    ],
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="For the spec, its file and its destination."),
+    ] = None,
     tp: Annotated[str, typer.Option(metavar="SIZES", help="Tensor-parallel sizes.")] = "1",
     gpu: GpuName = None,
     data: Annotated[Path | None, typer.Option(metavar="FILE", help="Rows to calibrate on.")] = None,
+    held_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Rows to evaluate on.")
+    ] = None,
     model: Annotated[str | None, typer.Option(help="The base, if it is not found.")] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="The spec to write.")
@@ -171,13 +181,15 @@ def init(
 
     with _errors_shown():
         target = inspection.parse_target(CURRENT.release, tp, gpu)
-        sizes = target.tensor_parallel
-        written = init_spec(adapter, sizes, output, model, data, store_at(), target.gpu)
+        sizes, gpu = target.tensor_parallel, target.gpu
+        written = init_spec(folder, sizes, output, model, data, store_at(), gpu, name, held_out)
     terminal.show_warnings(written.notes)
     terminal.show_problems(written.problems)
     then = "Once that is put right" if written.problems else "Next"
-    path = shlex.quote(os.path.relpath(written.path))
+    path = shlex.quote(relative_path(written.path))
     terminal.say(f"Wrote {path}. {then}: ", (f"quantship run {path}", "bold"))
+    if written.next_time:
+        terminal.say(written.next_time)
     raise typer.Exit(REFUSED if written.problems else 0)
 
 
@@ -222,9 +234,7 @@ def rollback(
 ) -> None:
     """Point `latest` at an earlier version. Later runs will not publish the newer ones again."""
     with _errors_shown():
-        place = open_destination(
-            destination if is_url(destination) else Path(destination).absolute()
-        )
+        place = open_destination(destination if is_url(destination) else absolute_path(destination))
         was, manifest = roll_back(place, to)
     terminal.say(f"latest is {manifest['version']}, and was {was}")
     terminal.show_serve_line(serve_line(place, manifest), is_proved(manifest))

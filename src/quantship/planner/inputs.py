@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.folder import local_folder, used_files
 from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_retries
+from quantship.lora import adapter
+from quantship.planner.saves import find_model_save
 from quantship.spec.document import Location
 from quantship.spec.graph import MODEL
 from quantship.spec.loading import Spec
 from quantship.steps.common.locations import RemoteInput, path_problem
 from quantship.steps.common.options import Options
+from quantship.steps.merge import Merge
 from quantship.storage.digests import digest_of
 from quantship.storage.remote import mirror, mirror_dataset
 from quantship.system.text import natural_order
@@ -33,12 +36,11 @@ class InputModel:
     files: Mapping[str, Path]
     hub: HubModel | None = None
     downloaded: bool = True
-    passed_over: tuple[str, ...] = ()  # newer checkpoints, and why each was not taken
+    notes: tuple[str, ...] = ()  # on what else its folder holds
 
     @property
     def warnings(self) -> list[str]:
-        skipped = [f"passed over an incomplete checkpoint: {why}" for why in self.passed_over]
-        return [*skipped, *self.info.warnings, *map(str, self.info.corrections)]
+        return [*self.notes, *self.info.warnings, *map(str, self.info.corrections)]
 
     def digest(self, digest_file: Callable[[Path], str | None]) -> str | None:
         """Return a digest that stands for the model. On the hub, its commit does."""
@@ -99,13 +101,33 @@ def find_input_model(spec: Spec) -> InputModel:
     """Describe the spec's `model`, or else the base that its adapter names."""
     name, place = (spec.model, spec.place("model")) if spec.model else _named_by_a_step(spec)
     try:
-        return _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
+        model = _local(Path(name)) if Path(name).is_absolute() else _from_hub(name)
     except RefusedError as error:
         problems = [problem.within(place) for problem in error.problems]
         if not spec.model:
             remedy = "The adapter names this base. If it is somewhere else, set `model`."
             problems = [replace(problem, remedy=remedy) for problem in problems]
         raise RefusedError(*problems) from None
+    if not (file := _unmerged_adapter(model, spec)):
+        return model
+    cause = f"it holds an adapter, {file}, beside a whole model"
+    if model.hub:  # whose files cannot be moved
+        return replace(model, notes=(f"{cause}. Only the model is taken.",))
+    remedy = (
+        "transformers would apply it, and vLLM would not. To apply it, give this folder to a "
+        "`merge` step. If the weights already hold it, move the adapter's files away."
+    )
+    raise refusal(cause, f"{place}: {model.name}", remedy)
+
+
+def _unmerged_adapter(model: InputModel, spec: Spec) -> str | None:
+    """The file of an adapter in the model's own folder, unless a step merges it."""
+    names = model.hub.names if model.hub else local_folder(model.path).names
+    merges = (step.options for step in spec.steps if isinstance(step.options, Merge))
+    merged = (each.path.resolve() for merge in merges for each in merge.adapter)
+    if adapter.CONFIG not in names or any(map(model.path.is_relative_to, merged)):
+        return None
+    return next((name for name in adapter.WEIGHTS if name in names), None)
 
 
 def _named_by_a_step(spec: Spec) -> tuple[str, str]:
@@ -119,12 +141,13 @@ def _named_by_a_step(spec: Spec) -> tuple[str, str]:
 def _local(path: Path) -> InputModel:
     if not path.is_dir():
         raise refusal("there is no such folder", path)
+    found = find_model_save(path)
     # Resolved, so that a link such as `latest` can move while we run.
-    folder = local_folder(path.resolve())
+    folder = local_folder(found.folder.resolve())
     info = describe(folder)
-    return InputModel(
-        str(path), folder.path, info, {n: folder.path / n for n in used_files(folder)}
-    )
+    files = {name: folder.path / name for name in used_files(folder)}
+    notes = tuple(f"passed over an incomplete checkpoint: {why}" for why in found.passed_over)
+    return InputModel(str(found.folder), folder.path, info, files, notes=notes)
 
 
 def _from_hub(name: str) -> InputModel:

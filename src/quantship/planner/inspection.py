@@ -19,6 +19,7 @@ from quantship.checkpoint.schemes import PER_CHANNEL, PRESETS, Scheme
 from quantship.checkpoint.unfinished import is_sharded
 from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_retries
 from quantship.model.from_config import describe_from_config
+from quantship.planner.saves import find_model_save
 from quantship.quantization.layout import quantized_layout, written_dtype
 from quantship.serving.advice import Verdict, unknown_verdict, verdict
 from quantship.serving.fit import GpuVerdict, gpu_verdict, scheme_name
@@ -200,7 +201,7 @@ def inspect(
 def _folder(name: str) -> Folder:
     path = Path(name).expanduser()
     if path.is_dir() or (path.name == CONFIG and path.is_file()):
-        return local_folder(path if path.is_dir() else path.parent)
+        return local_folder(find_model_save(path).folder if path.is_dir() else path.parent)
     if path.exists() or not is_hub_name(name, Path.cwd()):
         remedy = "Give a model's folder, its config.json, or a hub `owner/name`."
         raise refusal("this is no model folder", path, remedy)

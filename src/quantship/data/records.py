@@ -1,44 +1,43 @@
 """Stream the records of a JSON, CSV, Parquet or text file, each with its place in the file."""
 
-import ast
 import codecs
 import csv
 import gzip
 import io
-import itertools
 import json
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from quantship.data.chats import COLUMNS, STRUCTURED, has_known_columns, normalized_key
+from quantship.data.columns import normalized_key
+from quantship.data.tables import table_records
 from quantship.errors import Problem, RefusedError, refusal
-from quantship.system.files import refuse_lfs_pointer, unicode_encoding
+from quantship.system.files import read_bytes, unicode_encoding
 
 MAX_ROW_CHARACTERS = 2**24
-LINES_ABOVE_HEADER = 20
-_DELIMITERS = ",;\t|"
 _CHUNK = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")  # `surrogateescape`'s marks for bytes that are not UTF-8
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
-_TYPES = "Give JSON Lines, a JSON array, CSV, Parquet, or a .txt file with a row on each line."
 
 Records = Iterator[tuple[str, Any]]
 
 
-def read_records(path: Path, extra: Collection[str] = ()) -> Records:
+def read_records(
+    path: Path, extra: Collection[str] = (), notes: list[str] | None = None
+) -> Records:
     """Yield each record with its place. The content decides the type, as names are often wrong.
 
-    `extra` names more columns to keep, any one of which makes a line a table's header.
+    `extra` names more columns to keep, any one of which makes a line a table's header. What is
+    left out is told in `notes`, once the last record has been read.
     """
-    with path.open("rb") as stream:
-        start = stream.read(64)
-    refuse_lfs_pointer(start, path)
+    extra = {normalized_key(name) for name in extra}
+    start = read_bytes(path, 64)
     if start.startswith(b"PAR1"):
-        yield from _parquet(path, extra)
+        from quantship.data.parquet import parquet_records  # pyarrow is slow to import
+
+        yield from parquet_records(path, extra)
         return
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise refusal(
@@ -58,7 +57,9 @@ def read_records(path: Path, extra: Collection[str] = ()) -> Records:
                 lines = enumerate(_lines(text, path), 1)
                 yield from ((f"{path}:{n}", x.removesuffix("\n")) for n, x in lines if x.strip())
             else:
-                yield from _table(_lines(text, path), path, extra)
+                csv.field_size_limit(MAX_ROW_CHARACTERS)
+                told = [] if notes is None else notes
+                yield from table_records(_lines(text, path), path, named == "tsv", extra, told)
     except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError):
         raise refusal("the file is truncated or damaged", path, "Copy it again.") from None
 
@@ -132,82 +133,3 @@ def _bad_json(error: json.JSONDecodeError, place: str, ended: bool) -> RefusedEr
     seen = error.doc[error.pos : error.pos + 20].partition("\n")[0]
     remedy = "JSON takes double quotes, and no comments or trailing commas."
     return RefusedError(Problem(f"not valid JSON: {error.msg}", place, remedy, quote=seen))
-
-
-def _table(lines: Iterator[str], path: Path, extra: Collection[str]) -> Records:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    top = list(itertools.islice(lines, LINES_ABOVE_HEADER + 1))
-    if not any(line.strip() for line in top):
-        return
-    above, delimiter, header = _find_header(top, path, extra)
-    # A completion may start with a space. Only the header can show that spaces are mere layout.
-    padded = f"{delimiter} " in top[above]
-    below = itertools.chain(top[above + 1 :], lines)
-    reader = csv.reader(below, delimiter=delimiter, skipinitialspace=padded, strict=True)
-    while True:
-        place = f"{path}:{above + reader.line_num + 2}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            remedy = 'Close each quote, and write a quote inside a cell as "".'
-            raise refusal(f"not valid CSV: {error}", place, remedy) from None
-        if (
-            not "".join(cells).strip(_DELIMITERS + " \n")
-            or list(map(normalized_key, cells)) == header
-        ):
-            continue
-        if any(cell.strip() for cell in cells[len(header) :]):
-            cause = f"the row has {len(cells)} cells, and the header has {len(header)}"
-            raise refusal(cause, place, f"Put quotes around a cell that holds `{delimiter}`.")
-        yield place, {key: _cell(key, cell) for key, cell in zip(header, cells, strict=False)}
-
-
-def _find_header(top: list[str], path: Path, extra: Collection[str]) -> tuple[int, str, list[str]]:
-    known = COLUMNS.union(extra)
-    # A header of one column shows no delimiter, so the first in this order wins.
-    delimiters = "\t" + _DELIMITERS if type_by_name(path) == "tsv" else _DELIMITERS
-    for number, line in enumerate(top):
-        readings = {}
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                readings[delimiter] = list(map(normalized_key, cells))
-        best = max(readings, key=lambda d: len(known.intersection(readings[d])), default="")
-        header = readings.get(best, [])
-        if has_known_columns(header) or any(key in extra for key in header):
-            if twice := next((k for k in header if k in known and header.count(k) > 1), None):
-                cause = f"the column `{twice}` is there twice"
-                raise refusal(cause, f"{path}:{number + 1}", "Rename or remove one.")
-            return number, best, header
-    cause = "found no header with columns such as `text`, `messages`, or `prompt` and `completion`"
-    raise refusal(cause, f"{path}:1", _TYPES)
-
-
-def _cell(key: str, cell: str) -> Any:
-    """Parse a CSV cell that holds a list or a mapping, in JSON or as pandas writes Python's."""
-    opening = r"\s*\{" if key == "chat_template_kwargs" else r"\s*\[\s*[\[{'\"\d\]]"
-    if key in STRUCTURED and re.match(opening, cell):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                value = parse(cell.strip())
-                if key not in ("prompt", "completion") or all("role" in turn for turn in value):
-                    return value
-    return cell
-
-
-def _parquet(path: Path, extra: Collection[str]) -> Records:
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        with parquet.ParquetFile(path, buffer_size=_CHUNK, pre_buffer=False) as file:
-            wanted = COLUMNS.union(extra)
-            known = [name for name in file.schema_arrow.names if normalized_key(name) in wanted]
-            batches = file.iter_batches(batch_size=256, columns=known or None)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from ((f"{path}: row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        problem = Problem("not valid Parquet", str(path), "Copy it again.", quote=str(error))
-        raise RefusedError(problem) from None

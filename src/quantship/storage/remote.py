@@ -1,5 +1,6 @@
 """Access to URLs through fsspec, and local copies of remote adapters and data."""
 
+import base64
 import hashlib
 import importlib.util
 import itertools
@@ -8,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,6 +25,7 @@ _CREDENTIALS = (
 )
 
 MAX_DATASET_ROWS = 10_000
+_ROWS_FORMAT = 2  # raise it when a data set's copy would be written differently
 NEWEST_CHECKPOINTS = 3  # enough to step back past those that are still being uploaded
 _STAMPS = ("size", "ETag", "etag", "blob_id", "generation", "mtime", "LastModified")
 _CHECKPOINT = re.compile(r"((?:.*/)?)checkpoint-(\d+)/")
@@ -128,7 +131,7 @@ def mirror_dataset(name: str, subset: str | None, split: str, mirrors: Path) -> 
     repo, _, revision = name.partition("@")
     with remote_errors(name):
         commit = huggingface_hub.dataset_info(repo, revision=revision or None).sha
-    with _mirror_folder(mirrors, f"{repo} {commit} {subset} {split}") as folder:
+    with _mirror_folder(mirrors, f"{repo} {commit} {subset} {split} {_ROWS_FORMAT}") as folder:
         file = folder / f"{repo.rpartition('/')[2]}.jsonl"
         if not file.exists():
             try:
@@ -149,6 +152,8 @@ def _write_rows(repo: str, subset: str | None, split: str, commit: str | None, f
     numbers = itertools.count()
 
     def as_json(value: Any) -> str:
+        if isinstance(value, bytes):
+            return base64.b64encode(value).decode()
         if not hasattr(value, "getpixel"):
             return str(value)
         name = f"image-{next(numbers)}.png"
@@ -156,9 +161,39 @@ def _write_rows(repo: str, subset: str | None, split: str, commit: str | None, f
         return name
 
     rows = datasets.load_dataset(repo, subset, split=split, revision=commit, streaming=True)
+    features = rows.features or {}
+    if (undecoded := _undecoded(features)) != features:
+        rows = rows.cast(datasets.Features(undecoded))
     with file.open("w", encoding="utf-8") as stream:
         for row in itertools.islice(rows, MAX_DATASET_ROWS):
-            stream.write(json.dumps(row, default=as_json) + "\n")
+            written = {name: _as_written(value, features.get(name)) for name, value in row.items()}
+            stream.write(json.dumps(written, default=as_json) + "\n")
+
+
+def _is_recording(feature: Any) -> bool:
+    return type(feature).__name__ in ("Audio", "Video")
+
+
+def _undecoded(feature: Any) -> Any:
+    """A data set's types, with sound and video left as files. Decoding those needs FFmpeg."""
+    if isinstance(feature, dict):
+        return {name: _undecoded(inner) for name, inner in feature.items()}
+    if hasattr(feature, "feature"):  # a list
+        return replace(feature, feature=_undecoded(feature.feature))
+    return replace(feature, decode=False) if _is_recording(feature) else feature
+
+
+def _as_written(value: Any, feature: Any) -> Any:
+    """Drop the nulls that pad a struct to its schema, and all of a recording but its name."""
+    if value and _is_recording(feature):
+        return value["path"] or type(feature).__name__.lower()
+    if isinstance(value, list):
+        inner = getattr(feature, "feature", feature)
+        return [_as_written(item, inner) for item in value]
+    if isinstance(value, dict) and isinstance(feature, dict | None):  # and not JSON
+        filled = {name: item for name, item in value.items() if item is not None}
+        return {name: _as_written(item, (feature or {}).get(name)) for name, item in filled.items()}
+    return value
 
 
 @contextmanager

@@ -116,6 +116,6 @@ def test_images_are_inputs_and_their_faults_name_the_row(inputs, tmp_path, rows)
     image.unlink()
     with pytest.raises(RefusedError, match=r"rows.jsonl:2: there is no image"):
         check_step("quantize", base, calibration=str(rows))
-    models.write_rows(rows, [{"messages": models.chats()[0], "images": ["images/1.png"]}])
+    models.write_rows(rows, [{"messages": models.chat("<image><image>", "No"), "image": "1.png"}])
     with pytest.raises(RefusedError, match="do not match their places"):
         check_step("quantize", base, calibration=str(rows))

@@ -228,21 +228,3 @@ def check_template_kwargs(kwargs: Mapping[str, Any], place: str) -> None:
     if taken := _NOT_VARIABLES & kwargs.keys():
         cause = f"`chat_template_kwargs` cannot set {listed(sorted(taken))}"
         raise refusal(cause, place, "Give it only the template's own variables.")
-
-
-def as_served(message: Mapping[str, Any]) -> Message:
-    """A message with tool calls as vLLM gives it to a template: arguments decoded, and no null."""
-    if not isinstance(calls := message.get("tool_calls"), list):
-        return dict(message)
-
-    def served(call: Any) -> Any:
-        match call:
-            case {"function": {"arguments": str(arguments)} as function}:
-                return {**call, "function": {**function, "arguments": decoded(arguments or "{}")}}
-        return call
-
-    content = message.get("content") or [{"type": "text", "text": ""}]
-    return {**message, "content": content, "tool_calls": list(map(served, calls))}
-
-
-from quantship.data.columns import COLUMNS, STRUCTURED, has_known_columns, normalized_key  # noqa

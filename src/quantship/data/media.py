@@ -15,7 +15,7 @@ Message = Mapping[str, Any]
 _TAG = "<image>"
 # Qwen-VL's and ms-swift's way to name a file in the text.
 _NAMED_IN_TEXT = r"<img>([^<>\n]{1,4096}\.(?i:png|jpe?g|webp|gif|bmp|tiff?))</img>"
-_SOURCES = ("bytes", "data", "image", "image_url", "source", "path", "url", "value")
+_SOURCES = ("bytes", "base64", "data", "image", "image_url", "source", "path", "url", "value")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+]{1,20}://", re.IGNORECASE)
 # The first bytes of PNG, JPEG, GIF, WebP, BMP and TIFF in base64, and then no file's extension.

@@ -80,8 +80,8 @@ def _add(content: Content, part: Fields, what: str, place: str) -> None:
             content.parts.append(text_part(str(words)))
         case "image":
             content.parts.append({"type": "image", "source": source_in(part)})
-        case "reasoning" if isinstance(words, str | None):  # a redacted thought has no words
-            content.reasoning.append(words or "")
+        case "reasoning":  # Mistral's is itself in parts, and a redacted one has no words
+            content.reasoning += (p.get("text", "") for p in read_content(words, what, place).parts)
         case "call":
             content.calls += read_calls(part.get("tool_call") or words or part, what, place)
         case "result":

@@ -44,7 +44,7 @@ def read_questions(
     path: Path, columns: Columns | None = None, notes: list[str] | None = None
 ) -> list[Question]:
     """Read a file's prompts, and add to `notes` what is left out of it."""
-    every = read_records(path, (*_ASKS, *_EXPECTS, *named_in(columns)))
+    every = read_records(path, (*_ASKS, *_EXPECTS, *named_in(columns)), notes)
     records = list(itertools.islice(every, MAX_PROMPTS + 1))
     if not records:
         raise refusal("the file has no prompts", path, _SHAPES)

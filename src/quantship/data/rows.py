@@ -124,7 +124,7 @@ def read_rows(
 ) -> Iterator[Row]:
     """Yield a file's rows, and add to `notes` what is left out of it."""
     empty = True
-    for place, record in read_records(path, named_in(columns)):
+    for place, record in read_records(path, named_in(columns), notes):
         empty = False
         yield parse_row(record, place, path.parent, columns)
     if empty:
@@ -177,11 +177,12 @@ def parse_fields(
     """Read a record whose columns have been mapped. The `displaced` ones are only named."""
     try:
         refuse_video_and_audio(fields := unnested(fields), place)
-        keys = f": it has {listed(fields, most=8)}" if fields else ""
-        if row := _take_row(fields, place, folder, columns or {}):
-            return replace(row, unused=_unused(displaced | fields, row))
+        if row := _take_row(left := dict(fields), place, folder, columns or {}):
+            used = [value for name, value in fields.items() if name not in left]
+            return replace(row, unused=_unused(displaced | left, used, row))
     except RecursionError:
         raise refusal("the row nests too deep", place, "Repair or remove it.") from None
+    keys = f": it has {listed(fields, most=8)}" if fields else ""
     raise refusal(f"the row holds no chat, text or token ids{keys}", place, _SHAPES)
 
 
@@ -248,12 +249,11 @@ def _has_text_in(names: re.Pattern[str], fields: Fields) -> bool:
     )
 
 
-def _unused(fields: Fields, row: Row) -> tuple[str, ...]:
-    """Name the columns that hold text, but for those that only repeat a message."""
-    if not (texts := {name: value for name, value in fields.items() if holds_text(value)}):
-        return ()
-    said = [part.get("text") for message in row.messages for part in message["content"] or ()]
-    return tuple(name for name, value in texts.items() if value not in (row.text, *said))
+def _unused(fields: Fields, used: Sequence[Any], row: Row) -> tuple[str, ...]:
+    """Name the columns that hold text, but for those that repeat a message or a `used` column."""
+    said = (part.get("text") for message in row.messages for part in message["content"] or ())
+    given = [*used, *said] if fields else []
+    return tuple(name for name, value in fields.items() if holds_text(value) and value not in given)
 
 
 def check_tokenizable(rows: Sequence[Row], model: ModelInfo, trusted: bool = False) -> None:

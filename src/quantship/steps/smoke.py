@@ -216,7 +216,7 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     }
     # A key ignores the order of a mapping's entries, which a template does not.
     wording = {"chats": digest_of([repr((c.messages, c.tools)) for c in chats])} if chats else {}
-    wording |= {"left_out": len(notes)} if notes else {}
+    wording |= {"data_notes": len(notes)} if notes else {}
     expecting = sum(bool(question.expect) for question in questions)
     own = f", with {len(questions)} of your prompts ({expecting} with `expect`)"
     return replace(

@@ -88,7 +88,7 @@ def check_sample(
     check_tokenizable(sample.rows if can_see else [*first.rows, *sample.rows], model, trusted)
     files = (image for row in sample.rows for image in row.image_files)
     inputs = {label: options.data} | {f"{label} image {n}": f for n, f in enumerate(files, 1)}
-    facts = sampling_facts(options, target) | reading_facts(sample, is_drawn)
+    facts = _facts(options, target) | reading_facts(sample, is_drawn)
     return CheckedSample(inputs, facts, sample_notes(sample, model), first.rows[0], sample.rows)
 
 
@@ -98,18 +98,7 @@ def reading_facts(sample: Sample, is_drawn: bool = True) -> dict[str, Any]:
     return {} if is_plain else {"row_conversion": CONVERSION_VERSION}
 
 
-def check_rows(options: Sampling, label: str, model: ModelInfo, trusted: bool) -> dict[str, Path]:
-    """Check that the model can tokenize the rows, and return the files that they come from.
-
-    For a model with a vision tower, finding the images means reading the whole data file.
-    """
-    rows = sampled(options).rows if structure_of(model).towers else first_rows(options.data)
-    check_tokenizable(rows, model, trusted)
-    images = (image for row in rows for image in row.image_files)
-    return {label: options.data} | {f"{label} image {n}": path for n, path in enumerate(images, 1)}
-
-
-def sampling_facts(options: Sampling, target: Target) -> dict[str, Any]:
+def _facts(options: Sampling, target: Target) -> dict[str, Any]:
     """What decides the rows' tokens, besides the options and the file's bytes. Usually nothing."""
     facts: dict[str, Any] = {}
     if kwargs := target.chat_template_kwargs:

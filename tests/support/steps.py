@@ -58,9 +58,14 @@ def run_as_sent(uses, options, job):
 
 def check_step(uses, model, target=None, **options):
     step, path = STEPS[uses], model.path if isinstance(model, Ran) else model
-    merged = any(isinstance(a.options, Merge) for a in getattr(model, "ancestors", ()))
+    merges = [a.options for a in getattr(model, "ancestors", ()) if isinstance(a.options, Merge)]
     quantized = any(a.id == "quantize" for a in getattr(model, "ancestors", ()))
-    info = replace(describe(local_folder(path)), is_merged=merged, is_quantized_here=quantized)
+    info = replace(
+        describe(local_folder(path)),
+        is_merged=bool(merges),
+        is_quantized_here=quantized,
+        merged_adapters=tuple(adapter.path for merge in merges for adapter in merge.adapter),
+    )
     settings = step.options.model_validate(options)
     if step.resolve_options:
         settings = step.resolve_options(settings, info, [])

@@ -1,6 +1,6 @@
 """Plan a whole merge from headers: each adapter's edits, and the checkpoint that they lead to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import UnionType
@@ -32,28 +32,33 @@ class Recipe:
         } & self.model.tensors.keys()
 
 
-def make_recipe(headed: Headed, adapters: Sequence[tuple[Path, float]]) -> Recipe:
+def make_recipe(
+    headed: Headed, adapters: Sequence[tuple[Path, float]], ignore: Collection[str] = ()
+) -> Recipe:
     """Plan the merge onto a base that is dense, and already in the type to be written."""
     base = headed.model
     modules = find_embedding_and_head(base.tensors)
     may_be_tied = task_of(base) == "generate" and text_config(base.config).get(_TIED, True)
     if modules and (may_be_tied or f"{modules[1]}.weight" in base.tensors):
-        return replace(_with_both_tables(base, modules, adapters), added=headed.added)
+        return replace(_with_both_tables(base, modules, adapters, ignore), added=headed.added)
     tables = [f"{modules[0]}.weight"] if modules else []
-    matched = [(match_adapter(folder, base, tables), weight) for folder, weight in adapters]
+    matched = [(match_adapter(path, base, tables, ignore), weight) for path, weight in adapters]
     model = _resized(base, [adapter for adapter, _ in matched], tables) if tables else base
     return Recipe(model, matched, headed.renamed, added=headed.added)
 
 
 def _with_both_tables(
-    base: ModelInfo, modules: tuple[str, str], adapters: Sequence[tuple[Path, float]]
+    base: ModelInfo,
+    modules: tuple[str, str],
+    adapters: Sequence[tuple[Path, float]],
+    ignore: Collection[str],
 ) -> Recipe:
     """The recipe for a model with an embedding and a head, which training may have untied."""
     embedding, head = (f"{module}.weight" for module in modules)
     tables = (embedding, head, f"{modules[1]}.bias")
     tied = head not in base.tensors or bool(text_config(base.config).get(_TIED))
     whole = replace(base, tensors={**base.tensors, head: base.tensors[embedding]}) if tied else base
-    matched = [match_adapter(folder, whole, tables) for folder, _ in adapters]
+    matched = [match_adapter(folder, whole, tables, ignore) for folder, _ in adapters]
     if tied:
         matched = [_shared(adapter, embedding, head) for adapter in matched]
     model, twins = _resized(whole, matched, tables), None

@@ -4,21 +4,27 @@ Trainers save the tokenizer again whether or not it changed, in a form that an o
 may not read. So the base's files stay unless the adapter's mean something else.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from quantship.checkpoint.conventions import find_embedding_and_head
+from quantship.checkpoint.description import ModelInfo
 from quantship.checkpoint.folder import TEMPLATE_FOLDER, local_folder
-from quantship.errors import refusal
+from quantship.errors import Problem, refusal
 from quantship.lora.folders import run_folders
-from quantship.system.files import read_bytes, read_json
+from quantship.system.files import read_bytes, read_json, stamp
 
 Files = Mapping[str, Path]
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "qwen.tiktoken")
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+FAST, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_VOCABULARIES = (FAST, "tokenizer.model", "vocab.json", "vocab.txt", "qwen.tiktoken")
+_SETTINGS = (SETTINGS, "special_tokens_map.json", "added_tokens.json", "merges.txt")
+_TEMPLATES = (TEMPLATE, "chat_template.json")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+# `add_eos_token` is not here: trainers set it to end each row, and it would end a prompt too.
+_FLAGS = ("add_bos_token", "add_prefix_space", "do_lower_case")
 
 
 def _is_tokenizer_file(name: str) -> bool:
@@ -33,23 +39,42 @@ def tokenizer_files(adapter: Path) -> Files:
     return {}
 
 
-def check_vocabulary(files: Files, rows: int) -> None:
-    if (last := max(_added_tokens(files), default=-1)) >= rows:
-        raise refusal(
-            f"its tokenizer has a token {last}, but the merged model would have only {rows} rows",
-            next(iter(files.values())).parent,
-            "Save the adapter again with `save_embedding_layers=True`.",
+def is_whole(files: Files) -> bool:
+    return not files.keys().isdisjoint(_VOCABULARIES)
+
+
+def is_at_hand(files: Files) -> bool:
+    """Whether the tokenizer can be read. While planning, a hub model's has not been downloaded."""
+    return all(file.exists() for name, file in files.items() if _is_tokenizer_file(name))
+
+
+def embedding_rows(model: ModelInfo) -> int:
+    tables = find_embedding_and_head(model.tensors)
+    return model.tensors[f"{tables[0]}.weight"].shape[0] if tables else 0
+
+
+def tokens_without_rows(base: Files, merged: ModelInfo) -> Iterator[Problem]:
+    """Yield a problem if a token that training added lies beyond the embedding."""
+    rows, files = embedding_rows(merged), merged.side_files
+    tokens = {id: text for text, id in _vocabulary(files).items()} | added_tokens(files)
+    beyond = {id: text for id, text in tokens.items() if 0 < rows <= id}
+    # Some bases have such tokens of their own, as placeholders.
+    if beyond and (new := sorted(beyond.items() - added_tokens(base).items())):
+        id, text = new[-1]
+        yield Problem(
+            f"its tokenizer has a token {id}, {text}, but the merged model would have only "
+            f"{rows} rows",
+            remedy="Save the adapter again with `save_embedding_layers=True`.",
         )
 
 
 def with_tokenizer(base: Files, adapter: Files) -> dict[str, Path]:
     """Return the base's side files, with the adapter's tokenizer in place of its own."""
-    whole = not adapter.keys().isdisjoint(_VOCABULARIES)
 
     def is_replaced(name: str) -> bool:
         if name in _TEMPLATES or name.startswith(TEMPLATE_FOLDER):
-            return _template(adapter) is not None  # a stale file would outrank the new template
-        return whole and _is_tokenizer_file(name)
+            return template(adapter) is not None  # a stale file would outrank the new template
+        return is_whole(adapter) and _is_tokenizer_file(name)
 
     return {name: path for name, path in base.items() if not is_replaced(name)} | dict(adapter)
 
@@ -67,21 +92,39 @@ def changed_tokenizer(base: Files, adapters: Sequence[Files]) -> tuple[Files, li
 
 def _differences(base: Files, other: Files) -> list[str]:
     after = with_tokenizer(base, other)
-    roles = [_roles(files) for files in (base, after)]
+    old, new = roles(base), roles(after)
     differs = {
         "vocabulary": not _same_vocabulary(base, after),
         "added tokens": _new_tokens(base, after),
-        "special tokens": any(
-            roles[0].get(role, token) != token for role, token in roles[1].items()
-        )
-        or ("pad_token" in roles[1].keys() - roles[0].keys()),
-        "chat template": _template(other) not in (None, _template(base)),
+        "special tokens": any(old.get(role, token) != token for role, token in new.items())
+        or ("pad_token" in new.keys() - old.keys()),
+        "settings": changed_flags(base, other),
+        "chat template": template(other) not in (None, template(base)),
     }
     return [what for what, found in differs.items() if found]
 
 
+def changed_flags(base: Files, other: Files) -> dict[str, bool]:
+    """The switches that both state, and by which the two would split the same text differently."""
+    old, new = _json(base, SETTINGS), _json(other, SETTINGS)
+    stated = (n for n in _FLAGS if isinstance(old.get(n), bool) and isinstance(new.get(n), bool))
+    return {name: new[name] for name in stated if new[name] != old[name]}
+
+
 def _json(files: Files, name: str) -> dict[str, Any]:
-    return read_json(files[name]) if name in files else {}
+    """A file's content, which is shared and must not be changed."""
+    is_here = name in files and files[name].exists()
+    return _parsed(files[name], stamp(files[name])) if is_here else {}
+
+
+@lru_cache(maxsize=8)  # a vocabulary runs to 30 MB, and is asked many questions
+def _parsed(file: Path, version: object) -> dict[str, Any]:
+    return read_json(file)
+
+
+def _vocabulary(files: Files) -> dict[str, int]:
+    stated = _json(files, FAST).get("model", {}).get("vocab") or _json(files, "vocab.json")
+    return stated if isinstance(stated, dict) else {t[0]: id for id, t in enumerate(stated)}
 
 
 def _same_vocabulary(one: Files, other: Files) -> bool:
@@ -92,48 +135,49 @@ def _same_vocabulary(one: Files, other: Files) -> bool:
         return True
     if not name.endswith(".json"):
         return False
-    first, second = (read_json(files[name]) for files in (one, other))
-    if name == "tokenizer.json":
+    first, second = (_json(files, name) for files in (one, other))
+    if name == FAST:
         first, second = (whole.get("model", {}).get("vocab") for whole in (first, second))
     return first == second
 
 
-def _added_tokens(files: Files) -> dict[int, str]:
-    listed = _json(files, "tokenizer_config.json").get("added_tokens_decoder", {})
+def added_tokens(files: Files) -> dict[int, str]:
+    listed = _json(files, SETTINGS).get("added_tokens_decoder", {})
     return {
         **{id: text for text, id in _json(files, "added_tokens.json").items()},
         **{int(id): token["content"] for id, token in listed.items()},
-        **{t["id"]: t["content"] for t in _json(files, "tokenizer.json").get("added_tokens", ())},
+        **{t["id"]: t["content"] for t in _json(files, FAST).get("added_tokens", ())},
     }
 
 
 def _new_tokens(base: Files, other: Files) -> bool:
-    return not _added_tokens(other).items() <= _added_tokens(base).items()
+    return not added_tokens(other).items() <= added_tokens(base).items()
 
 
-def _roles(files: Files) -> dict[str, str]:
-    settings = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
+def roles(files: Files) -> dict[str, str]:
+    settings = _json(files, "special_tokens_map.json") | _json(files, SETTINGS)
     tokens = {role: settings[role] for role in _ROLES if settings.get(role)}
     return {role: t["content"] if isinstance(t, dict) else t for role, t in tokens.items()}
 
 
+def token_id(files: Files, token: str) -> int | None:
+    added = (id for id, text in added_tokens(files).items() if text == token)
+    return next(added, _vocabulary(files).get(token))
+
+
 def pad_token_id(files: Files) -> int | None:
-    pad = _roles(files).get("pad_token")
-    return next((id for id, text in _added_tokens(files).items() if text == pad), None)
+    pad = roles(files).get("pad_token")
+    return next((id for id, text in added_tokens(files).items() if text == pad), None)
 
 
-def _template(files: Files) -> object:
-    if "chat_template.jinja" in files:
-        return (
-            read_bytes(files["chat_template.jinja"])
-            .decode("utf-8-sig", "replace")
-            .replace("\r\n", "\n")
-        )
-    settings = _json(files, "chat_template.json") | _json(files, "tokenizer_config.json")
+def template(files: Files) -> object:
+    if TEMPLATE in files:
+        return read_bytes(files[TEMPLATE]).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    settings = _json(files, "chat_template.json") | _json(files, SETTINGS)
     return settings.get("chat_template")
 
 
 def template_to_restore(base: Files, merged: Files) -> str | None:
     """Return the base's chat template, if it was inside a tokenizer config that was replaced."""
-    template = _template(base)
-    return template if isinstance(template, str) and _template(merged) is None else None
+    text = template(base)
+    return text if isinstance(text, str) and template(merged) is None else None

@@ -26,6 +26,7 @@ _OPEN = frozenset(
     dtype base_quantization task labels method effort format group_size skip engine device strategy
     score match metric tasks
     scheme scheme_reason kv_cache overrides mix gpu
+    ignore taken
     adapters merged_onto adapter_tensors tensors_changed tokenizer architecture problem_type
     compute_dtype recoveries layer_errors layers changes tensor_parallel rules
     vllm probe looped not_served_at place intervals reference previous_in previous_checkpoint

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, cast
 
 from quantship.checkpoint.headers import StoredTensor, read_header
 from quantship.checkpoint.pickled import read_pickled
@@ -147,6 +147,7 @@ def locate_tensors(folder: Folder) -> dict[str, StoredTensor]:
 
 def _weight_map(folder: Folder, index: str) -> dict[str, str]:
     entries = read_json(folder.path / index).get("weight_map")
-    if not isinstance(entries, dict) or not all(isinstance(v, str) for v in entries.values()):
+    shards = entries.values() if isinstance(entries, dict) else ()
+    if not shards or not all(isinstance(shard, str) for shard in shards):
         raise refusal("it has no `weight_map`", folder.place(index), "Fetch the file again.")
-    return entries
+    return cast(dict[str, str], entries)

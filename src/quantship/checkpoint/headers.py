@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import IO
@@ -71,6 +72,12 @@ def damaged(place: object, cause: str) -> RefusedError:
     return refusal(cause, place, "Copy or download the file again, or let its writer finish.")
 
 
+def are_counts(shape: Collection[object]) -> bool:
+    """Whether torch could take these as a shape, even that of a tensor with no elements."""
+    counts = [n or 1 for n in shape if type(n) is int and n >= 0]
+    return len(counts) == len(shape) <= 64 and math.prod(counts) < 2**60
+
+
 def read_header(stream: IO[bytes], file: str, place: object) -> dict[str, StoredTensor]:
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
@@ -88,8 +95,7 @@ def read_header(stream: IO[bytes], file: str, place: object) -> dict[str, Stored
     @lru_cache(maxsize=None, typed=True)
     def shared(dtype: str, *shape: int) -> TensorInfo | None:
         """One object for all tensors of a kind, of which a mixture of experts has thousands."""
-        is_sound = all(type(n) is int and n >= 0 for n in shape)
-        return TensorInfo(_TORCH_NAMES[dtype], shape) if is_sound else None
+        return TensorInfo(_TORCH_NAMES[dtype], shape) if are_counts(shape) else None
 
     tensors, start, last = {}, 8 + length, 0
     try:
@@ -111,7 +117,16 @@ def read_header(stream: IO[bytes], file: str, place: object) -> dict[str, Stored
         raise damaged(place, "the safetensors header is damaged") from None
     if size < (needed := start + last):
         raise damaged(place, f"the file is truncated: it has {size:,} of {needed:,} bytes")
+    if not _fill(tensors.values(), start, size):  # as safetensors itself insists
+        raise damaged(place, "its tensors overlap, or leave part of the file unaccounted for")
     return tensors
+
+
+def _fill(tensors: Collection[StoredTensor], start: int, end: int) -> bool:
+    """Whether each tensor starts where another ends, from `start` to `end`."""
+    starts = [end, *(tensor.offset for tensor in tensors)]
+    ends = [start, *(tensor.offset + tensor.info.size for tensor in tensors)]
+    return sorted(starts) == sorted(ends)
 
 
 def encode_header(tensors: dict[str, TensorInfo]) -> bytes:

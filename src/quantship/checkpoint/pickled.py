@@ -4,18 +4,40 @@ This is a weights-only load: the pickle may name tensors and dictionaries, and n
 our own because torch's cannot run in `plan`, and either reads a whole shard or maps it.
 """
 
+import errno
+import io
 import os
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, cast
 
-from quantship.checkpoint.headers import DTYPES, StoredTensor, TensorInfo, damaged
+from quantship.checkpoint.headers import (
+    DTYPES,
+    MAX_HEADER_BYTES,
+    StoredTensor,
+    TensorInfo,
+    are_counts,
+    damaged,
+)
 from quantship.errors import refusal
 from quantship.system.files import refuse_lfs_pointer
+from quantship.system.text import printable
 
+MAX_EXPANDED_BYTES = 2**28  # of a view that repeats its elements, as `expand` makes
+_RESAVE = "Save the model again, as safetensors."
+# What `pickle` and `zipfile` raise of a file that makes no sense.
+_MALFORMED = (
+    pickle.UnpicklingError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    RuntimeError,
+)
 _STORAGES = {
     "BoolStorage": "bool",
     "ByteStorage": "uint8",
@@ -31,8 +53,7 @@ _STORAGES = {
 }
 
 
-@dataclass(frozen=True)
-class _View:
+class _View(NamedTuple):  # a tuple, so that the pickle cannot set its fields afterwards
     storage: str
     info: TensorInfo
     start: int  # in elements
@@ -41,14 +62,49 @@ class _View:
 
 def _view(storage: tuple[str, str], start: int, shape: Any, strides: Any, *rest: Any) -> _View:
     key, dtype = storage
-    # Newer types, such as FP8, have untyped storage and name their type afterwards.
-    dtype = rest[2] if len(rest) > 2 and isinstance(rest[2], str) else dtype
+    _, _, *more = rest  # whether it needs a gradient, and its hooks
+    if more and isinstance(more[0], str):  # newer types, such as FP8, have untyped storage
+        dtype, *more = more
+    if any(more) or not (are_counts(shape) and all(are_counts([n]) for n in (start, *strides))):
+        raise ValueError("not a plain view")  # `more` would mark it as negated
+    if len(shape) != len(strides):
+        raise ValueError("a stride for each dimension")
     return _View(key, TensorInfo(dtype, tuple(shape)), start, tuple(strides))
 
 
+class _Recorder(io.BytesIO):
+    """Passes reads on to a stream and keeps what they gave, up to a header's size."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= MAX_HEADER_BYTES - self.tell():
+            raise ValueError("an absurd length")
+        if len(content := self._stream.read(size)) < size:
+            raise EOFError
+        self.write(content)
+        return content
+
+    def readline(self, size: int | None = -1) -> bytes:
+        return io.IOBase.readline(self, io.DEFAULT_BUFFER_SIZE)  # which calls `read`
+
+
+def _next_pickle(stream: IO[bytes]) -> IO[bytes]:
+    """Read one pickle without running it. `pickle` would allocate whatever its numbers ask for."""
+    recorder = _Recorder(stream)
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(recorder)):
+        if opcode.name.endswith("PUT") and cast(int, argument) > count:
+            raise ValueError("an absurd place in the memo")
+    return io.BytesIO(recorder.getvalue())
+
+
 class _Unpickler(pickle.Unpickler):
+    """Loads the next pickle of a stream."""
+
     def __init__(self, stream: IO[bytes], place: object) -> None:
-        super().__init__(stream)
+        super().__init__(_next_pickle(stream))
         self.storages: dict[str, int] = {}  # key -> bytes an element
         self._place = place
 
@@ -62,11 +118,14 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch" | "torch.storage", _ if name in _STORAGES or name in DTYPES:
                 return _STORAGES.get(name, name)
-        cause = f"it holds more than weights ({module}.{name}), so loading it would run code"
-        raise refusal(cause, self._place, "Save the model again, as safetensors.")
+        named = printable(f"{module}.{name}"[:200])
+        cause = f"it holds more than weights ({named}), so loading it would run code"
+        raise refusal(cause, self._place, _RESAVE)
 
     def persistent_load(self, reference: Any) -> tuple[str, str]:
-        _, dtype, key, *_ = reference
+        _, dtype, key, _, _, *within = reference
+        if any(within):
+            raise ValueError("a part of another storage, as before torch 0.4")
         self.storages[key] = DTYPES[dtype][1]
         return key, dtype
 
@@ -81,14 +140,20 @@ def read_pickled(stream: IO[bytes], file: str, place: object) -> dict[str, Store
         views, spans = read(stream, place)
         tensors = {}
         for name, view in views.items():
+            if not isinstance(name, str) or not isinstance(view, _View):
+                raise TypeError
             begin, length = spans[view.storage]
             offset = begin + view.start * DTYPES[view.info.dtype][1]
-            tensors[name] = StoredTensor(view.info, file, offset, view.strides)
-            if view.start < 0 or offset + tensors[name].span > min(size, begin + length):
+            tensors[name] = stored = StoredTensor(view.info, file, offset, view.strides)
+            if stored.span and offset + stored.span > min(size, begin + length):
                 raise EOFError
+            if view.info.size > max(stored.span, MAX_EXPANDED_BYTES):
+                raise damaged(place, "a tensor is far larger than the bytes that are stored for it")
     except (zipfile.BadZipFile, EOFError, struct.error):
         raise damaged(place, "the file is truncated") from None
-    except (pickle.UnpicklingError, AttributeError, LookupError, TypeError, ValueError):
+    except (*_MALFORMED, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # a seek outside the file
+            raise
         raise damaged(place, "this is not a PyTorch file of named tensors") from None
     return tensors
 
@@ -96,14 +161,19 @@ def read_pickled(stream: IO[bytes], file: str, place: object) -> dict[str, Store
 def _read_archive(stream: IO[bytes], place: object) -> tuple[Any, dict[str, tuple[int, int]]]:
     with zipfile.ZipFile(stream) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        read = (entry for name, entry in entries.items() if name.startswith(("data", "byteorder")))
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in read):
+            raise ValueError("torch never compresses")
+        if "byteorder" in entries:
+            with archive.open(entries["byteorder"]) as order:
+                if order.read(8) == b"big":
+                    raise refusal("it was saved on a big-endian machine", place, _RESAVE)
         with archive.open(entries["data.pkl"]) as pickled:
             unpickler = _Unpickler(pickled, place)
-            views = unpickler.load()
-    spans = {}
+            pickled.read(MAX_HEADER_BYTES)  # its checksum is compared at its end
+    views, spans = unpickler.load(), {}
     for key in unpickler.storages:
         entry = entries[f"data/{key}"]
-        if entry.compress_type != zipfile.ZIP_STORED:
-            raise ValueError("torch never compresses")
         stream.seek(entry.header_offset + 26)  # the lengths of the entry's name and padding
         lengths = struct.unpack("<2H", stream.read(4))
         spans[key] = (entry.header_offset + 30 + sum(lengths), entry.file_size)
@@ -118,7 +188,7 @@ def _read_legacy(stream: IO[bytes], place: object) -> tuple[Any, dict[str, tuple
     spans, position = {}, stream.tell()
     for key in keys:
         stream.seek(position)
-        (count,) = struct.unpack("<q", stream.read(8))
+        (count,) = struct.unpack("<Q", stream.read(8))
         spans[key] = (position + 8, count * unpicklers[3].storages[key])
         position = sum(spans[key])
     return views, spans

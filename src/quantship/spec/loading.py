@@ -209,7 +209,7 @@ def _explain(detail: ErrorDetails, known: list[str]) -> tuple[str, str]:
             return context["cause"], context["remedy"]
         case "literal_error":
             choices = context["expected"].replace("'", "").replace(" or ", ", ").split(", ")
-            hint = suggestion(given, choices) if str(given).isalpha() else ""
+            hint = suggestion(given, choices) if isinstance(given, str) and given.isalpha() else ""
             return f"`{name}` cannot be `{given}`", hint or f"Choose from: {', '.join(choices)}."
         case "model_type" | "dict_type":
             wanted = "It should be a mapping, of `key: value` lines"

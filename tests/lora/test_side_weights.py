@@ -62,7 +62,7 @@ def test_a_tower_lands_under_its_name_in_the_files(tmp_path):
     save(tower, tmp_path / "adapter" / "vit.safetensors")
     ran = run_step("merge", base, tmp_path, adapter=tmp_path / "adapter", dtype="float32")
     loaded = loader.from_pretrained(ran.path, dtype=torch.float32).state_dict()
-    assert ran.metrics["adapter_tensors"]["vision"] == len(tower)
+    assert ran.metrics["adapter_tensors"].keys() == {"language", "vision", "projector"}
     assert all(
         torch.equal(loaded[n.removeprefix("base_model.model.")], t) for n, t in tower.items()
     )

@@ -233,6 +233,9 @@ def asking(*parts, **columns):
     [
         (asking(text("<video>"), videos=["a.mp4"]), "the column `videos` holds video"),
         (asking(text("<audio>"), audios=["a.wav"]), "the column `audios` holds audio"),
+        (asking(text("<video>"), video_path="a.mp4"), "the column `video_path` holds video"),
+        ({"prompt": Q, "completion": {"value": 3, "unit": "kg"}}, "the answer lacks"),
+        (asking({"text": "a", "image": "a.png"}), "message 1 lacks"),
         (asking(video=[["1.png", "2.png"]]), "the column `video` holds video"),
         ({"text": A, "audio": {"array": [0.0], "sampling_rate": 8}}, "`audio` holds audio"),
         ({"text": A, "audio": {"bytes": b"RIFF"}}, "`audio` holds audio"),
@@ -259,6 +262,7 @@ def test_what_cannot_be_read_is_refused_by_name(tmp_path, record, words):
         parse_row(record, "rows:3", tmp_path)
 
 
-def test_a_tag_with_no_column_is_words(tmp_path):
+def test_a_tag_with_no_column_is_words_and_a_link_with_no_tag_is_unused(tmp_path):
+    assert parse_row({"text": A, "video_url": "a.mp4"}, "row", tmp_path).unused == ("video_url",)
     row = parse_row(asking(text("What do <video> and <image> do in HTML?")), "row", tmp_path)
     assert row.messages[0]["content"][0] == text("What do <video> and <image> do in HTML?")

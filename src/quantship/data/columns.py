@@ -23,9 +23,6 @@ SYSTEMS = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 IMAGES = ("images", "image")
 LABELS = ("kto_tag", "label")
-VIDEO_AND_AUDIO = {
-    f"{kind}{ending}": kind for kind in ("video", "audio") for ending in ("", "s", "_url", "_path")
-}
 # Names that data sets also use for other things, so they count only where nothing above fits.
 LOOSE_QUESTIONS = (*QUESTIONS, "problem")
 LOOSE_ANSWERS = (*ANSWERS, "targets", "target", "answer_key", "answers", "solution", "content")
@@ -57,7 +54,7 @@ _REQUIRED = ("messages", "prompt", "completion", "text", "input_ids")
 SPEAKERS = ("user", "assistant", "tool", "tool_call")
 MAPPABLE = (*_PARTS_OF_A_ROW, "ignore", "role", "content", *SPEAKERS)
 
-_NOT_TEXT = re.compile(r"\s*(-?\d+(\.\d*)?(e[+-]?\d+)?|true|false|nan|\[\]|\{\})?\s*", re.I)
+_NOT_TEXT = re.compile(r"\s*(-?\d+(\.\d*)?(e[+-]?\d+)?|true|false|nan|null|\[\]|\{\})?\s*", re.I)
 
 
 def normalized_key(key: object) -> str:

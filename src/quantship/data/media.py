@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantship.data.columns import VIDEO_AND_AUDIO, as_list, decoded, holds_text, normalized_fields
+from quantship.data.columns import as_list, decoded, holds_text, normalized_fields
 from quantship.errors import Problem, RefusedError, refusal
 
 Image = Path | bytes  # a file, or its contents
@@ -28,14 +28,20 @@ def unsupported(kind: str, where: str, place: str, remedy: str = "") -> RefusedE
 
 
 def refuse_video_and_audio(fields: Mapping[str, Any], place: str) -> None:
-    for name, value in fields.items():
-        if name in VIDEO_AND_AUDIO and (holds_text(value) or _holds_samples(value)):
-            remedy = f" If the text stands without it, add `columns: {{ignore: {name}}}`."
-            raise unsupported(VIDEO_AND_AUDIO[name], f"the column `{name}`", place, remedy)
+    """Refuse a column that trainers take for video or audio, or that a tag in the row points to."""
+    for kind in ("video", "audio"):
+        for name in (name for name in fields if kind in name):
+            is_meant = name in (kind, f"{kind}s") or f"<{kind}>" in repr(fields)
+            if is_meant and _is_filled(fields[name]):
+                remedy = f" If the text stands without it, add `columns: {{ignore: {name}}}`."
+                raise unsupported(kind, f"the column `{name}`", place, remedy)
 
 
-def _holds_samples(value: Any) -> bool:
-    return isinstance(value, list | dict) and any(as_list(value)) and value != {}
+def _is_filled(value: Any) -> bool:
+    """Whether it holds a recording, as a name, bytes or samples. A lone number is no recording."""
+    if isinstance(value, dict):
+        return any(map(_is_filled, value.values()))
+    return holds_text(value) or (isinstance(value, list) and any(v is not None for v in value))
 
 
 def source_in(holder: Mapping[str, Any]) -> Any:

@@ -57,7 +57,7 @@ def _training_notes(rows: Sequence[Row]) -> Iterator[str]:
     if bad := [row for row in rows if row.is_bad]:
         yield (
             f"A label marks the answer as bad in {len(bad)} of {len(rows)} rows "
-            f"({_first_place(iter(bad))}). Such an answer is never scored or expected."
+            f"({_first_place(iter(bad))}). Such an answer is no reply to score or to expect."
         )
     if partly := [row for row in rows if row.is_partly_trained]:
         yield (

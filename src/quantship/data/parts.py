@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantship.data.columns import Fields, as_list, is_false, normalized_fields
+from quantship.data.columns import Fields, as_list, first_filled, is_false, normalized_fields
 from quantship.data.media import source_in, unsupported
 from quantship.data.tools import Call, read_calls
 from quantship.errors import refusal
@@ -72,16 +72,18 @@ def read_result(given: Any, what: str, place: str) -> Content:
 
 
 def _add(content: Content, part: Fields, what: str, place: str) -> None:
-    named = part.get("type") or next((key for key in part if key in _KINDS), "text")
-    words = next((part[key] for key in (*REASONING, *_WORDS) if part.get(key, "") != ""), None)
-    words = "" if words is None and part.keys() & _WORDS else words
+    # With no type, its one key says what it is. With more keys, it is some other object.
+    keys = [key for key in part if key not in WEIGHTS]
+    named = part.get("type") or (keys[0] if len(keys) == 1 and keys[0] in _KINDS else "")
+    words = part.get(first_filled(part, _WORDS), "" if part.keys() & _WORDS else None)
     match _KINDS.get(str(named)):
         case "text" if isinstance(words, str) or type(words) in (int, float):
             content.parts.append(text_part(str(words)))
         case "image":
             content.parts.append({"type": "image", "source": source_in(part)})
         case "reasoning":  # Mistral's is itself in parts, and a redacted one has no words
-            content.reasoning += (p.get("text", "") for p in read_content(words, what, place).parts)
+            thought = read_content(part.get(first_filled(part, REASONING), words), what, place)
+            content.reasoning += (each.get("text", "") for each in thought.parts)
         case "call":
             content.calls += read_calls(part.get("tool_call") or words or part, what, place)
         case "result":
@@ -95,7 +97,9 @@ def _add(content: Content, part: Fields, what: str, place: str) -> None:
             remedy = "Give it text, images, reasoning, tool calls or their results."
             raise refusal(f"{what} has a part of the unknown type `{named}`", place, remedy)
         case _:
-            remedy = 'Write each as {"role": "user", "content": "..."}.'
+            remedy = (
+                "Give its content as text or as parts. `columns` can name a field of an object."
+            )
             raise refusal(f"{what} lacks a role or content", place, remedy)
 
 

@@ -93,7 +93,7 @@ def read_turn(role: str, fields: Fields, what: str, place: str) -> list[Message]
 def _single_turns(turn: Any, what: str, place: str, columns: Columns) -> Iterator[Fields]:
     """Yield a turn with its `role` and `content` so named, or both turns of an exchange."""
     if isinstance(turn, list | tuple) and len(turn) == 2:
-        turn = {"user": turn[0] or "", "assistant": turn[1] or ""}
+        turn = {"user": turn[0], "assistant": turn[1]}
     turn = decoded(turn)
     fields = normalized_fields(turn) if isinstance(turn, dict) else {}
     roles = [*map(normalized_key, columns.get("role", ())), "role", "from"]
@@ -112,7 +112,8 @@ def _single_turns(turn: Any, what: str, place: str, columns: Columns) -> Iterato
         extra, answer = take(fields, ["context", "input"]), take(fields, ANSWERS)
         yield from [{"role": "system", "content": system}] if system else []
         yield {"role": "user", "content": joined(question, extra)}
-        yield fields | {"role": "assistant", "content": "" if answer is None else answer}
+        rest = {key: value for key, value in fields.items() if value != ""}
+        yield rest | {"role": "assistant", "content": "" if answer is None else answer}
     else:
         remedy = f"{_LIKE} Or name its keys, as in `columns: {{role: speaker, content: text}}`."
         raise refusal(f"{what} lacks a role or content", place, remedy)

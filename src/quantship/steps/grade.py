@@ -135,7 +135,8 @@ class Grade(Served, BesideSpec):
             raise invalid("`data` and `tasks` cannot share one score", remedy)
         absent = "tasks" if self.data else "data"
         for name in _ONLY_WITH[absent]:
-            if getattr(self, name) != (field := Grade.model_fields[name]).default:
+            field = Grade.model_fields[name]
+            if getattr(self, name) != field.get_default(call_default_factory=True):
                 raise invalid(f"`{field.alias or name}` applies only to `{absent}`", "Remove it.")
         if self.json_schema is not None and self.match not in (None, "json"):
             raise invalid(f"`match: {self.match}` takes no `schema`", "Use `match: json`.")

@@ -216,14 +216,14 @@ def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     }
     # A key ignores the order of a mapping's entries, which a template does not.
     wording = {"chats": digest_of([repr((c.messages, c.tools)) for c in chats])} if chats else {}
-    wording |= {"data_notes": len(notes)} if notes else {}
+    noted = {"data_notes": len(notes)} if notes else {}  # such as a row that is left out
     expecting = sum(bool(question.expect) for question in questions)
     own = f", with {len(questions)} of your prompts ({expecting} with `expect`)"
     return replace(
         served,
         summary=served.summary + (own if options.data else ""),
         inputs={f"{kind} {n}": path for kind in files for n, path in enumerate(files[kind], 1)},
-        facts={**served.facts, **wording, **_rounding_facts(model)},
+        facts={**served.facts, **wording, **noted, **_rounding_facts(model)},
         warnings=[*served.warnings, *notes],
         memory=max(served.memory, block_memory(model, _BLOCK_COPIES)),
     )

@@ -164,9 +164,11 @@ def test_saving_a_config_again_changes_nothing(tmp_path):
         ("rope_scaling", {"type": "llama3", "factor": 2}),
         ("rope_scaling", "linear"),
         ("max_position_embeddings", "long"),
+        ("rope_theta", 0),
     ],
 )
 def test_a_change_that_cannot_be_applied_is_refused_until_it_is_ignored(base, adapter, name, value):
+    as_transformers_4(base)
     save_config(base, adapter, **{name: value})
     with pytest.raises(RefusedError, match=rf"(?s)`{name}.*`ignore: \[{name}\]`"):
         check_step("merge", base, adapter=adapter)
@@ -295,6 +297,15 @@ def test_the_qlora_record_is_listed_with_its_file(base, adapter):
     assert "quantization_config" not in checked.model.config
     details = check_step("merge", base, adapter=adapter, base_quantization="none").details
     assert "  QLoRA: in config.json, and not used" in details
+
+
+@pytest.mark.parametrize("damage", [{"eos_token": [1]}, {"added_tokens_decoder": {"a": 1}}])
+def test_a_damaged_tokenizer_is_refused_until_it_is_ignored(base, adapter, damage):
+    write(adapter / "tokenizer_config.json", damage)
+    with pytest.raises(RefusedError, match="the tokenizer's files are damaged"):
+        check_step("merge", base, adapter=adapter)
+    checked = check_step("merge", base, adapter=adapter, ignore="tokenizer")
+    assert {file.parent for file in checked.model.side_files.values()} == {base}
 
 
 def test_a_recorded_end_token_and_template(base, adapter, tmp_path, monkeypatch):

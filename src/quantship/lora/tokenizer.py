@@ -31,6 +31,21 @@ def _is_tokenizer_file(name: str) -> bool:
     return name in _VOCABULARIES + _SETTINGS + _TEMPLATES or name.startswith(f"{TEMPLATE_FOLDER}/")
 
 
+def check_readable(files: Files) -> None:
+    """Refuse files that are JSON, but not in the form that tokenizers are saved in."""
+    try:
+        texts = [*added_tokens(files).values(), *roles(files).values(), *_vocabulary(files)]
+        ids = [*added_tokens(files), *_vocabulary(files).values()]
+        is_readable = set(map(type, texts)) <= {str} and set(map(type, ids)) <= {int}
+    except (AttributeError, LookupError, TypeError, ValueError):
+        is_readable = False
+    if not is_readable:
+        remedy = "Save it again with `save_pretrained`, or add `ignore: [tokenizer]`."
+        raise refusal(
+            "the tokenizer's files are damaged", next(iter(files.values())).parent, remedy
+        )
+
+
 def tokenizer_files(adapter: Path) -> Files:
     """Return the tokenizer files nearest to the adapter in its training run."""
     for folder in run_folders(adapter):

@@ -3,7 +3,6 @@
 Each module finds the `Setting`s of one part that differ from the base's, and applies them.
 """
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +15,9 @@ from quantship.lora.adapter import read_record
 from quantship.lora.settings.config import LENGTHS, config_settings, saved_config, with_config
 from quantship.lora.settings.generation import STOPS, generation_settings, with_generation
 from quantship.lora.settings.processor import processor_settings, with_processor
-from quantship.lora.settings.setting import Part, Setting
+from quantship.lora.settings.setting import Part, Save, Setting
 from quantship.lora.settings.tokens import ADDED, Numbering, token_settings, with_tokens
 from quantship.model.kinds import task_of
-from quantship.system.files import write_bytes, write_json
 
 TOKENIZER = "tokenizer"  # its name in `ignore`
 
@@ -43,6 +41,7 @@ def read_trained(
     """
     record = read_record(adapter)
     own = {n: file for n, file in saved.items() if n not in ignore and TOKENIZER not in ignore}
+    tokenizer.check_readable(own)
     found = [
         *(Setting(TOKENIZER, "", file) for name, file in saved.items() if name not in own),
         *(Setting(name, "", record.file, problem=p) for name, p in record.unrepeatable.items()),
@@ -112,19 +111,10 @@ def with_settings(
     model: ModelInfo,
     own: tokenizer.Files,
     changes: Mapping[Part, Mapping[str, Any]],
-    scratch: Path,
+    save: Save,
     numbering: Numbering,
 ) -> ModelInfo:
-    """The model with its `own` tokenizer and these changes. Edited files are put in `scratch`."""
-
-    def save(name: str, content: object) -> Path:
-        file = Path(tempfile.mkdtemp(dir=scratch), name)
-        if isinstance(content, str):
-            write_bytes(file, content.encode(errors="backslashreplace"))
-        else:
-            write_json(file, content)
-        return file
-
+    """The model with its `own` tokenizer and these changes."""
     base, files = model.side_files, tokenizer.with_tokenizer(model.side_files, own)
     if own and (template := tokenizer.template_to_restore(base, files)):
         files[tokenizer.TEMPLATE] = save(tokenizer.TEMPLATE, template)

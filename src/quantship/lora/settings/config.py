@@ -6,11 +6,12 @@ are spelled anew. So where the two differ, transformers reads both, and its read
 
 import copy
 import json
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from quantship.checkpoint.conventions import Config, find_embedding_and_head, text_config, tower
 from quantship.checkpoint.description import ModelInfo, without_quantization
@@ -53,6 +54,8 @@ _HARMLESS = re.compile(
     r"|pretraining_tp|gradient_checkpointing|\w*_implementation|use_flash_att\w+|bf16|fp(16|32)"
     rf"|chunk_size_feed_forward|keys_to_ignore\w+|dequantized_from|{_TIED}|{_ROWS}"
 )
+# transformers takes any value for these, and fails only once the model runs.
+_SIZES = re.compile("|".join((*LENGTHS, "rope_theta", "rope_local_base_freq", "sliding_window")))
 _LEARNED_POSITIONS = re.compile(r"(^|\.)(wpe|embed_positions|position_embeddings)\.weight")
 _WINDOWS = {"full_attention", "sliding_attention", "chunked_attention"}
 _REMEDY = "Check that `model` is the base that it was trained on."
@@ -81,6 +84,9 @@ def config_settings(
         elif name == rope.SCALING and not rope.is_loadable(setting.value, before.get(name)):
             cause = f"transformers and vLLM cannot load `{name}: {_short(setting.value)}`"
             yield _refused(setting, cause, "Give it a known `rope_type` and a `factor`.")
+        elif _SIZES.fullmatch(name) and not _is_size(setting.value, name):
+            cause = f"`{name}` cannot be {_short(setting.value)}"
+            yield _refused(setting, cause, "Use the file as the trainer saved it.")
         else:
             changes[name] = setting
     if changes:
@@ -104,6 +110,13 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, float) and value.is_integer()
 
 
+def _is_size(value: object, name: str) -> bool:
+    if name == "sliding_window" and value in (None, 0):
+        return True
+    kinds = (int,) if name in (*LENGTHS, "sliding_window") else (int, float)
+    return type(value) in kinds and 0 < cast(float, value) < math.inf
+
+
 def _stated(config: Config, file: Path | None, before: Config) -> dict[str, Setting]:
     flat = _flat(config)
     if rope.SCALING in flat:
@@ -123,6 +136,8 @@ def _as_transformers_sees(changes: Mapping[str, Setting], base: ModelInfo) -> It
         after = {**before, **{n: s.value for n, s in changes.items() if n not in known}}
     before, after = _flat(before), _flat(after)
     differing = {name: value for name, value in after.items() if value != before.get(name)}
+    if "layer_types" in after and "layer_types" not in differing:  # which says it in full
+        differing.pop("sliding_window_pattern", None)
     is_rescaled = rope.SCALING in differing or "dynamic" in str(after.get(rope.SCALING))
     file = next(iter(changes.values())).file  # of a setting that follows from another
     for name, value in differing.items():

@@ -34,11 +34,7 @@ def generation_settings(
     if file:
         saved = read_json(file)
         for name, value in saved.items():
-            if (
-                value in (None, before.get(name))
-                or name in (*_HARMLESS, END_IDS)
-                or name[:1] == "_"
-            ):
+            if value in (None, before.get(name)) or name in (*_HARMLESS, *STOPS) or name[:1] == "_":
                 continue
             if name in _CAPS:
                 yield Setting(name, value, file, remark="vLLM would cap every request at that")

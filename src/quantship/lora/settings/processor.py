@@ -48,15 +48,15 @@ def processor_settings(adapter: Path, record: TrainerRecord, base: ModelInfo) ->
     for name, value in record.processor.items():
         part, key = _place_of(name)
         setting = Setting(name, value, record.sources.get("processor"), "processor")
-        was = _meaning(after.get(part, {})).get(key)
-        if part not in after or value == was:
+        own_value = _meaning(after.get(part, {})).get(key)
+        if part not in after or value == own_value:
             continue
         if key not in _EDGES:
             yield setting
-        elif not isinstance(was, int) or not isinstance(value, int):
+        elif not isinstance(own_value, int) or not isinstance(value, int):
             remark = f"training resized to {value} pixels, and the processor has no such limit"
             yield replace(setting, part=None, remark=remark, is_doubtful=True)
-        elif (value < was) == (key == "max_pixels"):  # the processor's own limit held too
+        elif (value < own_value) == (key == "max_pixels"):  # the processor's own limit held too
             yield setting
 
 

@@ -1,16 +1,17 @@
 """One thing that training changed besides the weights."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from quantship.errors import Problem
+from quantship.system.files import write_bytes, write_json
 from quantship.system.text import shortened, value_text
 
 Part = Literal["config", "tokenizer", "generation", "processor"]
-# Writes a new side file from its name and its text or JSON, and returns where it is.
-Save = Callable[[str, object], Path]
+Save = Callable[[str, object], Path]  # `save_in` with its folder
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,13 @@ class Setting:
         value = self.remark or shortened(value_text(self.value), 100)
         named = f"{self.name} ({value})" if value else self.name
         return f"{named} in {self.file.name}" if self.file else named
+
+
+def save_in(folder: Path, name: str, content: object) -> Path:
+    """Write an edited side file from its text or its JSON, and return where it is."""
+    file = Path(tempfile.mkdtemp(dir=folder), name)
+    if isinstance(content, str):
+        write_bytes(file, content.encode(errors="backslashreplace"))
+    else:
+        write_json(file, content)
+    return file

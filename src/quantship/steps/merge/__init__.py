@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantship.checkpoint.conventions import text_config, tower
@@ -18,6 +20,7 @@ from quantship.lora.bases import base_warnings, find_base
 from quantship.lora.heads import sentence_files
 from quantship.lora.matching import MatchedAdapter
 from quantship.lora.settings import setting_warnings
+from quantship.lora.settings.setting import save_in
 from quantship.lora.settings.tokens import numbered_as_trained, numbered_quickly
 from quantship.lora.tokenizer import changed_flags, embedding_rows
 from quantship.model.kinds import class_name, task_of
@@ -41,10 +44,11 @@ __all__ = ["STEP", "Adapter", "Merge", "unrounded"]
 NOTABLE_LOSS = 0.1  # of the update, to rounding
 
 
-@cache
-def _planned_files() -> TemporaryDirectory[str]:
-    """Where the side files that a merge will edit are kept, for later steps' checks to read."""
-    return TemporaryDirectory(prefix="quantship-")
+def _save_for_plan(name: str, content: object) -> Path:
+    """Keep an edited side file while this process lasts, for later steps' checks to read."""
+    folder = tempfile.mkdtemp(prefix="quantship-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return save_in(Path(folder), name, content)
 
 
 def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
@@ -54,7 +58,7 @@ def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
     recipes = make_recipes(options, model)
     matched = [adapter for recipe in recipes for adapter, _ in recipe.adapters]
     facts = qlora_facts(options, model)
-    settled = settle(options, recipes[-1].model, Path(_planned_files().name), numbered_quickly)
+    settled = settle(options, recipes[-1].model, _save_for_plan, numbered_quickly)
     merged, taken = settled.model, accounts(options, model, matched, settled)
     facts |= (head := _head(merged))
     facts |= {f"trained {part}": changes for part, changes in settled.changes.items()}
@@ -86,7 +90,7 @@ def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
 
 def _inputs(matched: Sequence[MatchedAdapter], settled: Settled) -> dict[str, Path]:
     tokenizers = {each.folder: each.tokenizer for each in settled.trained}
-    inputs = {}
+    inputs: dict[str, Path] = {}
     for number, adapter in enumerate(matched):
         folder, label = adapter.folder, f"adapter {number + 1}" if number else "adapter"
         names = (CONFIG, *WEIGHTS, *adapter.beside.files)
@@ -143,7 +147,7 @@ def run(options: Merge, job: Job) -> Outcome:
     recipes, rounding = make_recipes(options, stored.info), Rounding()
     bases = list(bases_of(recipes, options, stored.info, stored.dense()))
     notes = [note for pair in zip(bases, recipes, strict=True) for note in verify(*pair)]
-    settled = settle(options, recipes[-1].model, job.scratch, numbered_as_trained)
+    settled = settle(options, recipes[-1].model, partial(save_in, job.scratch), numbered_as_trained)
     weights = merged(bases[-1], recipes[-1], rounding)
     digests = rewrite_checkpoint(job.output, settled.model, weights.load, job.progress)
 

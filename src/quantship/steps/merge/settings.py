@@ -11,7 +11,7 @@ from quantship.lora.adapter import WEIGHTS, read_record
 from quantship.lora.folders import run_folders
 from quantship.lora.matching import MatchedAdapter
 from quantship.lora.settings import Trained, agreed, read_trained, with_settings
-from quantship.lora.settings.setting import Part
+from quantship.lora.settings.setting import Part, Save
 from quantship.lora.settings.tokens import Numbering
 from quantship.lora.stacking import Earlier
 from quantship.lora.trainers.entry import TrainerRecord
@@ -41,7 +41,7 @@ def read_settings_of(options: Merge, model: ModelInfo) -> list[Trained]:
     return [read_trained(a.path, saved(a), model, options.ignore) for a in on_top(options)]
 
 
-def settle(options: Merge, model: ModelInfo, scratch: Path, numbering: Numbering) -> Settled:
+def settle(options: Merge, model: ModelInfo, save: Save, numbering: Numbering) -> Settled:
     """Give the merged `model` all that training changed besides the weights."""
     trained = read_settings_of(options, model)
     changes, own = agreed(trained), [each.tokenizer for each in trained if each.tokenizer]
@@ -49,7 +49,7 @@ def settle(options: Merge, model: ModelInfo, scratch: Path, numbering: Numbering
         taken, reasons = tokenizer.changed_tokenizer(model.side_files, own)
     else:
         taken, reasons = own[-1] if own else {}, []
-    model = with_settings(model, taken, changes, scratch, numbering)
+    model = with_settings(model, taken, changes, save, numbering)
     return Settled(model, trained, changes, taken, reasons)
 
 
@@ -101,9 +101,9 @@ def _ignored(
     options: Merge, adapter: Stacked, weights: MatchedAdapter, trained: Trained
 ) -> Iterator[str]:
     """Yield the names in `ignore` that left something of this adapter's out."""
-    files = (*weights.beside.passed_over, *(s.file for s in trained.ignored if s.file))
     names = {
-        *(Path(file).name for file in files),
+        *(Path(file).name for file in weights.beside.passed_over),
+        *(setting.file.name for setting in trained.ignored if setting.file),
         *weights.beside.passed_over,
         *weights.settings.unknown,
         *(setting.name for setting in trained.ignored),

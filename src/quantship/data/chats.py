@@ -27,6 +27,7 @@ from quantship.data.columns import (
     is_turns,
     take,
 )
+from quantship.data.parts import text_part
 from quantship.data.turns import Message, joined, read_turn, read_turns
 from quantship.errors import RefusedError, refusal
 from quantship.system.text import listed
@@ -154,13 +155,9 @@ def _completed(chat: Chat, fields: Fields, place: str, columns: Columns) -> Chat
         system = read_turn("system", {"content": given}, "the system prompt", place)
     history = read_turns(decoded(take(fields, ["history"]) or []), place, columns)
     messages = [*system, *history, *chat.messages[len(own) :]]
-    added = len(messages) - len(chat.messages)
-    chat = replace(
-        chat,
-        messages=messages,
-        prompt_turns=0 if history else chat.prompt_turns and chat.prompt_turns + added,
-        pair=None if added else chat.pair,
-    )
+    if added := len(messages) - len(chat.messages):
+        prompt_turns = chat.prompt_turns + added if chat.prompt_turns and not history else 0
+        chat = replace(chat, messages=messages, prompt_turns=prompt_turns, pair=None)
     if (last := messages[-1])["role"] != "assistant":
         return chat
     reasoning = fields.get("reasoning_content")
@@ -188,6 +185,8 @@ def _are_turns(said: Any, columns: Columns) -> bool:
 
 
 def _said(role: str, said: Any, place: str, columns: Columns) -> list[Message]:
+    if isinstance(said, str):
+        return [{"role": role, "content": [text_part(said)]}]
     if _are_turns(said, columns):
         return read_turns(as_list(said), place, columns)
     what = "the prompt" if role == "user" else "the answer"

@@ -89,7 +89,10 @@ def is_turns(said: Any) -> bool:
 
 def first_filled(fields: Mapping[str, Any], names: Sequence[str]) -> str:
     """The first of these columns that holds something, if any does. In a CSV, all are there."""
-    return next((name for name in names if fields.get(name, "") not in ("", [], {})), "")
+    for name in names:
+        if name in fields and fields[name] not in ("", [], {}):
+            return name
+    return ""
 
 
 def take(fields: Fields, names: Sequence[str]) -> Any:
@@ -99,8 +102,9 @@ def take(fields: Fields, names: Sequence[str]) -> Any:
 
 def decoded(value: Any) -> Any:
     """Decode JSON inside a string, which is how LLaMA-Factory and ms-swift keep some lists."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
     return value
 
 

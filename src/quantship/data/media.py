@@ -57,6 +57,9 @@ def place_images(
     A part may hold its own image. Those in a column go to the parts that do not, to <image> tags,
     or with neither, to the start of the first user's turn.
     """
+    parts = (part for message in messages for part in message["content"] or ())
+    if not column and all("text" in part and "<img>" not in part["text"] for part in parts):
+        return tuple(messages), ()
     given = decoded(column) if isinstance(column, str) and column.startswith("[") else column
     waiting = [_image(each, folder, place) for each in as_list(given or []) if each is not None]
     has_tags = len(waiting) > _sources(messages).count(None)

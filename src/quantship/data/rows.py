@@ -179,7 +179,8 @@ def parse_fields(
         refuse_video_and_audio(fields := unnested(fields), place)
         if row := _take_row(left := dict(fields), place, folder, columns or {}):
             used = [value for name, value in fields.items() if name not in left]
-            return replace(row, unused=_unused(displaced | left, used, row))
+            unused = _unused(displaced | left, used, row)
+            return replace(row, unused=unused) if unused else row
     except RecursionError:
         raise refusal("the row nests too deep", place, "Repair or remove it.") from None
     keys = f": it has {listed(fields, most=8)}" if fields else ""
@@ -227,6 +228,7 @@ def _chat_row(chat: Chat, fields: Fields, place: str, folder: Path) -> Row:
     turns = without_padded_arguments(chat.messages, tools) if tools else chat.messages
     messages, images = place_images(turns, take(fields, IMAGES), folder, place)
     is_plain = chat.is_plain and not tools and "enable_thinking" not in fields
+    is_plain &= all(message.keys() == {"role", "content"} for message in messages)
     row = Row(
         place,
         messages=messages,
@@ -237,9 +239,9 @@ def _chat_row(chat: Chat, fields: Fields, place: str, folder: Path) -> Row:
         pair=None if tools or images else chat.pair,
         is_bad=chat.is_bad,
         is_partly_trained=any(message.get("weight") == PARTLY for message in messages),
+        is_plain=is_plain,
     )
-    has_only_words = all(message.keys() == {"role", "content"} for message in messages)
-    return replace(row, is_plain=is_plain and has_only_words and not row.is_prompt)
+    return replace(row, is_plain=False) if row.is_prompt else row
 
 
 def _has_text_in(names: re.Pattern[str], fields: Fields) -> bool:

@@ -51,6 +51,9 @@ def read_turns(turns: Any, place: str, columns: Columns) -> list[Message]:
         raise RefusedError(Problem("the chat is not a list", place, _LIKE, quote=str(turns)[:40]))
     chat: list[Message] = []
     for number, turn in enumerate(turns, 1):
+        if not columns and (message := _plain(turn)):
+            chat.append(message)
+            continue
         what = f"message {number}"
         for fields in _single_turns(turn, what, place, columns):
             role = _role(str(fields.pop("role")), what, place, columns)
@@ -59,6 +62,16 @@ def read_turns(turns: Any, place: str, columns: Columns) -> list[Message]:
                 chat[-1] = _continued(chat[-1], messages.pop())
             chat += messages
     return chat
+
+
+def _plain(turn: Any) -> Message | None:
+    """Read a turn that is only a speaker and words. Most are, and files hold millions."""
+    if not isinstance(turn, dict) or len(turn) != 2:
+        return None
+    role = _ROLES.get(str(turn.get("role") or turn.get("from")), "tool_call")
+    words = turn.get("content", turn.get("value"))
+    is_plain = role != "tool_call" and isinstance(words, str)
+    return {"role": role, "content": [text_part(str(words))]} if is_plain else None
 
 
 def read_turn(role: str, fields: Fields, what: str, place: str) -> list[Message]:

@@ -92,10 +92,7 @@ def request_messages(row: Row) -> list[dict[str, Any]]:
     """Write a row's messages as OpenAI's API takes them."""
     images, messages = iter(row.images), []
     for message in as_served(row).messages:
-        sent = {**message, "content": _content(message.get("content"), images)}
-        if "reasoning_content" in sent:  # vLLM has renamed it
-            sent["reasoning"] = sent["reasoning_content"]
-        messages.append(sent)
+        messages.append({**message, "content": _content(message.get("content"), images)})
         for call in message.get("tool_calls", ()):
             function = call["function"]
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)

@@ -14,7 +14,7 @@ from quantship.data.text_encoder import TextEncoder
 from quantship.evaluation import fidelity
 
 from support import hub as stand_in
-from support import models, templates, vision
+from support import models, old_models, templates, vision
 from support.project import MERGE
 
 EVALUATE = {"uses": "evaluate", "data": "rows.jsonl"}
@@ -128,6 +128,14 @@ def test_an_image_has_its_place(project):
     first = shown(project, row, model="seeing")
     assert f"{vision.PROCESSING['qwen2_5_vl'].marker}Red?" in first.text
     assert (scored(first), first.tokens) == (["Yes<|end|>"], None)
+
+
+def test_it_has_the_tokenizer_and_template_that_align_will_write(project):
+    old_models.save("qwen", project.folder / "old")
+    row = {"messages": models.chat("Hi", "Yes")}
+    first = shown(project, row, {"uses": "align"}, EVALUATE, model="old")
+    assert first.text.startswith("<|im_start|>system\nYou are a helpful assistant.")
+    assert scored(first) == ["Yes<|im_end|>"]
 
 
 def test_a_long_row_loses_its_middle_and_keeps_its_marks():

@@ -3,6 +3,7 @@
 Run as a module, it does so for a process that must stay free of transformers.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -62,7 +63,7 @@ def _answer(use: RowUse, reader: Reader, tokenizer: Tokenizer) -> Answer:
         encoder.end_tokens = _named_end_tokens(reader, tokenizer)
     try:
         if use.use == "prompt":
-            tokens = encoder.encode_request(row, _MOST_TOKENS)
+            tokens = encoder.encode_request(row, _MOST_TOKENS, prompt=reader.generates)
         else:
             turns = row.reply_turns if use.use == "replies" else ()
             tokens = encoder.encode(row, _MOST_TOKENS if is_spelled else use.max_length, turns)
@@ -118,6 +119,7 @@ def _named_end_tokens(reader: Reader, tokenizer: Tokenizer) -> set[str]:
 
 
 def main() -> None:
+    gc.disable()  # it only slows the imports, which are most of the time
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers then does without it
     readers = pickle.load(sys.stdin.buffer)
     Path(sys.argv[1]).write_bytes(pickle.dumps([show_rows(reader) for reader in readers]))

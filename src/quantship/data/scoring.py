@@ -86,8 +86,11 @@ def replies_of(rows: Sequence[ScoredRow], data: Path) -> tuple[list[ScoredRow], 
     """Narrow each chat to its replies. Return the rows that have something to score, and notes."""
     chats = [each for each in rows if each.row.messages]
     answered = [each.tokens for each in chats if each.row.reply_turns]
+    silent = [each for each in chats if not each.row.reply_turns]
+    has_turns = any(m["role"] == "assistant" for each in silent for m in each.row.messages)
+    lack = "no reply to score" if has_turns else "no assistant's turn"
     if not answered:
-        unanswered = f"Its chats have no reply to score, so their prompts were scored. {_ANSWERS}"
+        unanswered = f"Its chats have {lack}, so their prompts were scored. {_ANSWERS}"
         return list(rows), [unanswered] if chats else []
     if not any(map(kept_replies, answered)):
         if cut := cut_off(answered):
@@ -96,10 +99,10 @@ def replies_of(rows: Sequence[ScoredRow], data: Path) -> tuple[list[ScoredRow], 
         cause = "the model's chat template writes none of these rows' replies"
         raise refusal(cause, data, f"Use the template that it was trained with. {_SCORE_ALL}")
     notes = list(_missing_notes(answered))
-    if silent := [each.tokens for each in chats if not each.row.reply_turns]:
+    if silent:
         notes.append(
-            f"{len(silent)} of its {len(rows)} rows have no reply to score, and were left out "
-            f"({_places(silent)})."
+            f"{len(silent)} of its {len(rows)} rows have {lack}, and were left out "
+            f"({_places([each.tokens for each in silent])})."
         )
     narrowed = (
         replace(each, tokens=replace(each.tokens, scored=kept_replies(each.tokens)))

@@ -68,7 +68,7 @@ def _by_tokenizer(
 
 def _side_files(step: PlannedStep, described: ModelInfo, given: ModelInfo, scratch: Path) -> Files:
     """Those of the step's checkpoint. `given` is as `described`, with its own files written."""
-    if (write := step.spec.step.side_files) and _has_vocabulary(given):
+    if (write := step.spec.step.side_files) and all(map(Path.exists, given.side_files.values())):
         return write(step.checked.options, given, Path(tempfile.mkdtemp(dir=scratch)))
     planned = step.checked.model.side_files
     return given.side_files if planned == described.side_files else planned
@@ -95,7 +95,8 @@ def _answers(readers: Sequence[Reader], scratch: Path) -> list[list[Answer]]:
     """Tokenize in a process of its own, where transformers can be kept from importing torch."""
     if {"torch", "transformers"} <= sys.modules.keys():  # the caller has paid for them already
         return [show_rows(reader) for reader in readers]
-    command = [sys.executable, "-P", "-m", "quantship.data.first_row", file := scratch / "answers"]
+    file = scratch / "answers"
+    command = [sys.executable, "-P", "-m", "quantship.data.first_row", str(file)]
     done = subprocess.run(command, input=pickle.dumps(readers), capture_output=True, check=False)
     if done.returncode:
         note = f"not shown, since tokenizing it ended with status {done.returncode}"

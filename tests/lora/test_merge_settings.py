@@ -11,9 +11,13 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import quantship
+from quantship.checkpoint.description import describe
+from quantship.checkpoint.folder import local_folder
 from quantship.errors import Problem, RefusedError
 from quantship.lora import settings
+from quantship.steps.common.options import Target
 from quantship.steps.common.privacy import public_metrics
+from quantship.steps.merge import STEP, Merge
 
 from support import models, vision
 from support.merging import assert_close, load_strictly
@@ -248,6 +252,18 @@ def test_recorded_tokens_get_the_ids_that_training_gave_them(tmp_path, family):
     )
 
 
+def test_two_adapters_cannot_give_one_id_to_two_tokens(base, adapter, tmp_path):
+    other, tokenizer = shutil.copytree(adapter, tmp_path / "other"), models.make_tokenizer()
+    tokenizer.add_tokens(["<boat>"], special_tokens=True)
+    tokenizer.save_pretrained(other)
+    write(adapter / "args.json", {"new_special_tokens": ["<kite>"]})
+    with pytest.raises(RefusedError, match="trained with another `added_tokens`"):
+        check_step("merge", base, adapter=[adapter, other])
+    write(adapter / "args.json", {"new_special_tokens": ["<boat>", "<kite>"]})
+    merged = run_step("merge", base, tmp_path, adapter=[adapter, other]).path
+    assert AutoTokenizer.from_pretrained(merged).encode("<boat><kite>") == [SPARE, SPARE + 1]
+
+
 def test_recorded_tokens_need_rows(base, adapter, tmp_path):
     tokens = [f"<new {n}>" for n in range(models.VOCABULARY - SPARE + 1)]
     write(adapter / "args.json", {"new_special_tokens": tokens})
@@ -452,6 +468,19 @@ def test_rope_scaling_keeps_a_vision_models_sections(seen, tmp_path, layout):
         before[key] for key in ("mrope_section", "rope_theta")
     ]
     assert loaded.text_config.max_position_embeddings == 2048
+
+
+def test_a_base_whose_vocabulary_is_yet_to_be_downloaded_has_the_same_key(base, adapter):
+    recorded = {"new_special_tokens": ["<kite>"], "rope_scaling": LINEAR}
+    write(adapter / "args.json", recorded)
+    tokenizer = models.make_tokenizer()
+    tokenizer.eos_token = "<|start|>"
+    tokenizer.save_pretrained(adapter)
+    given = (Merge(adapter=adapter), describe(local_folder(base)), Target())
+    downloaded = STEP.check(*given)
+    (base / "tokenizer.json").unlink()
+    assert key_of(STEP.check(*given)) == key_of(downloaded)
+    assert downloaded.facts.keys() == {"trained config", "trained tokenizer", "trained generation"}
 
 
 def test_later_steps_and_the_plan_see_it_all(project):

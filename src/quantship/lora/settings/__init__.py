@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from quantship.checkpoint.description import ModelInfo
-from quantship.errors import Problem, refuse_any
+from quantship.errors import Problem, RefusedError, refuse_any
 from quantship.lora import tokenizer
 from quantship.lora.adapter import read_record
 from quantship.lora.settings.config import LENGTHS, config_settings, saved_config, with_config
@@ -93,6 +93,18 @@ def _not_shared(adapters: Sequence[Trained]) -> Iterator[tuple[str, Path]]:
     own = {a.folder: {s.name for s in a.settings if s.part == "config"} for a in adapters}
     for name in sorted(set().union(*own.values()) - set(LENGTHS)):
         yield from ((name, folder) for folder, names in own.items() if name not in names)
+
+
+def check_same_ids(adapters: Sequence[Trained], base: ModelInfo, taken: tokenizer.Files) -> None:
+    """Refuse recorded tokens whose ids another adapter's tokenizer, the `taken` one, gave away."""
+    old = set(tokenizer.added_tokens(base.side_files).values())
+    saved = [text for _, text in sorted(tokenizer.added_tokens(taken).items()) if text not in old]
+    for adapter, setting in (
+        (a, s) for a in adapters if not a.tokenizer for s in a.settings if s.part
+    ):
+        recorded = [t for t, _ in setting.value if t not in old] if setting.name == ADDED else []
+        if any(ours != theirs for ours, theirs in zip(recorded, saved, strict=False)):
+            raise RefusedError(_conflict(ADDED, next(iter(taken.values())).parent, adapter.folder))
 
 
 def _conflict(name: str, one: Path, other: Path) -> Problem:

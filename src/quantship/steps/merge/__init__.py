@@ -64,6 +64,8 @@ def check(options: Merge, model: ModelInfo, target: Target) -> CheckResult:
     facts |= {f"trained {part}": changes for part, changes in settled.changes.items()}
     if flags := changed_flags(model.side_files, settled.tokenizer):
         facts["tokenizer settings"] = flags
+    if any(adapter.is_regrouped for adapter in matched):
+        facts["experts_regrouped"] = True
     if recipes[1:]:
         facts["depths"] = [adapter.depth for adapter in adapters]
     ignored = {name for account in taken for name in account.get("ignored", ())}

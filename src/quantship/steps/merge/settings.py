@@ -10,7 +10,7 @@ from quantship.lora import tokenizer
 from quantship.lora.adapter import WEIGHTS, read_record
 from quantship.lora.folders import run_folders
 from quantship.lora.matching import MatchedAdapter
-from quantship.lora.settings import Trained, agreed, read_trained, with_settings
+from quantship.lora.settings import Trained, agreed, check_same_ids, read_trained, with_settings
 from quantship.lora.settings.setting import Part, Save
 from quantship.lora.settings.tokens import Numbering
 from quantship.lora.stacking import Earlier
@@ -49,6 +49,7 @@ def settle(options: Merge, model: ModelInfo, save: Save, numbering: Numbering) -
         taken, reasons = tokenizer.changed_tokenizer(model.side_files, own)
     else:
         taken, reasons = own[-1] if own else {}, []
+    check_same_ids(trained, model, taken)
     model = with_settings(model, taken, changes, save, numbering)
     return Settled(model, trained, changes, taken, reasons)
 

@@ -30,7 +30,10 @@ def test_the_newest_complete_checkpoint_is_taken_and_then_the_final_save(project
     assert inspect(str(output), [1], CURRENT, None).model == str(newest)
 
     shutil.copytree(base, output, dirs_exist_ok=True)
-    assert planned(project, "output").model.path == output
+    (output / "value_head.safetensors").write_bytes(b"")
+    plan = planned(project, "output")
+    assert plan.model.path == output
+    assert "value_head.safetensors is left out" in plan.warnings[0]
 
 
 def test_verls_gathered_model_is_taken_and_its_shards_are_named(project):

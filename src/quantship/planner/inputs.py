@@ -146,8 +146,10 @@ def _local(path: Path) -> InputModel:
     folder = local_folder(found.folder.resolve())
     info = describe(folder)
     files = {name: folder.path / name for name in used_files(folder)}
-    notes = tuple(f"passed over an incomplete checkpoint: {why}" for why in found.passed_over)
-    return InputModel(str(found.folder), folder.path, info, files, notes=notes)
+    notes = [f"passed over an incomplete checkpoint: {why}" for why in found.passed_over]
+    critics = sorted(name for name in folder.names if name.startswith("value_head."))
+    notes += [f"{name} is left out, so the result gives no value or reward" for name in critics]
+    return InputModel(str(found.folder), folder.path, info, files, notes=tuple(notes))
 
 
 def _from_hub(name: str) -> InputModel:

@@ -58,15 +58,13 @@ def format_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
         yield from _group_problems(declared, rules)
 
 
-def stored_problems(
-    model: ModelInfo, architecture: Architecture, rules: Rules
-) -> Iterator[Problem]:
+def stored_problems(model: ModelInfo, rules: Rules) -> Iterator[Problem]:
     """Yield each correction that we make in reading a trainer's files, and that vLLM does not."""
-    vllm = f"vLLM {rules.version}"
+    vllm, known = f"vLLM {rules.version}", _architecture(model)
     for correction in model.corrections:
         if not rules.predates_current and (
             (correction.code == "own head" and not correction.is_pickled)
-            or (correction.code == "bare names" and architecture.wraps_bare_names)
+            or (correction.code == "bare names" and (not known or known.wraps_bare_names))
         ):
             continue
         does = "may use the embedding" if correction.code == "own head" else "does not load that"

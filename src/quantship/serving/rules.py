@@ -338,12 +338,12 @@ class ShardChecker:
         if self.model_type in self.rules.too_new:
             found.append(Problem(f"{vllm} predates `{self.model_type}` models", code="too-new"))
         found += format_problems(self.given if self.given.packed else self.model, self.rules)
+        found += stored_problems(self.given, self.rules)
         if self.uncovered:
             return found
         model, structure, architecture = self.model, self.structure, self.architecture
         found += selection_problems(model, structure, architecture, self.rules)
         found += cache_problems(model, architecture)
-        found += stored_problems(self.given, architecture, self.rules)
         has_head = f"{structure.head}.weight" in model.tensors
         if structure.task == "generate" and architecture.tied is has_head:
             does = "always uses the embedding as" if has_head else "never ties"

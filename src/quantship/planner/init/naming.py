@@ -40,7 +40,7 @@ _GENERIC = frozenset(
     content converted data default dir dpo exp experiment experiments export exports factory fine
     finetune finetuned finetunes finetuning freeze full grpo home huggingface jobs kto llama
     llamafactory llm local logs lora loras main ml mlx mnt model models ms my nfs notebooks opt orpo
-    out output outputs peft pissa ppo project projects pt qlora repo results rm root run runs save
+    out output outputs peft pissa ppo projects pt qlora repo results rm root run runs save
     saved saves scratch scripts sft shared src srv storage swift target test tinker tmp train
     trained trainer training trl tuning unsloth users var verl volume weights work working
     workspace""".split()

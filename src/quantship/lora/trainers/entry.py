@@ -99,6 +99,7 @@ class Trainer:
     runs: str | None = None  # a pattern for a folder of checkpoints, among others like it
     checkpoints: str | None = None  # a pattern for a checkpoint's folder; its group is the step
     inner: tuple[str, ...] = ()  # folders within a save that hold the adapter
+    inside_base: str | None = None  # the adapter's folder, where a save is a copy of the base
     tokenizer_folder: str | None = None  # one beside that, with the tokenizer and the config
     weights: tuple[str, ...] = ()  # the adapter's file
     check_output: Callable[[Path], None] = lambda folder: None  # may refuse the folder as given
@@ -135,6 +136,11 @@ def strings(arguments: Settings, *keys: str) -> tuple[str, ...]:
     return tuple(item for item in items if isinstance(item, str) and item)
 
 
+def table(arguments: Settings, key: str) -> Settings:
+    """Return the mapping under a key, or an empty one if anything else is there."""
+    return value if isinstance(value := arguments.get(key), dict) else {}
+
+
 def first_string(arguments: Settings, *keys: str) -> str | None:
     return next(iter(strings(arguments, *keys)), None)
 
@@ -146,6 +152,13 @@ def positive(arguments: Settings, *keys: str) -> int | None:
             if (number := math.ceil(float(arguments.get(key, 0)))) > 0:
                 return number
     return None
+
+
+def project_name(arguments: Settings, *defaults: str) -> str | None:
+    """The project that the user named for a tracker or the hub, in the Trainer's arguments."""
+    names = strings(arguments, "swanlab_project", "wandb_project", "project", "hub_model_id")
+    chosen = (name for name in names if name not in ("huggingface", *defaults))
+    return next((name.rpartition("/")[2] for name in chosen), None)
 
 
 def training_dtype(arguments: Settings) -> str | None:

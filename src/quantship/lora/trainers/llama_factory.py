@@ -21,6 +21,7 @@ from quantship.lora.trainers.entry import (
     first_set,
     first_string,
     positive,
+    project_name,
     read_yaml,
     rounding,
     strings,
@@ -37,6 +38,7 @@ _CARD_DATA = re.compile(r"^This model is a fine-tuned version of .* on the (.+) 
 _ZERO_3 = re.compile(r"z(ero)?[-_]?3", re.IGNORECASE)
 _QUANTIZED = re.compile(r"gptq|awq|aqlm|bnb", re.IGNORECASE)
 _ORIGINAL = "original_max_position_embeddings"
+_VALUE_HEADS = ("value_head.safetensors", "value_head.bin")
 _CUTOFF = 2048  # the default `cutoff_len`
 _PROCESSOR_FLAGS = {
     "image_do_pan_and_scan": "do_pan_and_scan",
@@ -63,12 +65,11 @@ def _read(run: Run) -> TrainerRecord | None:
         return _read_card(run)
     arguments = read_yaml(file)
     training = list(_data_sets(run, arguments, "dataset"))
-    project = first_string(arguments, "swanlab_project", "project")
     revision = first_string(arguments, "model_revision")
     return TrainerRecord(
         file,
         bases=strings(arguments, "model_name_or_path"),
-        revision=None if revision == "main" else revision,
+        revision=None if revision in ("main", "master") else revision,
         qlora=rounding(
             file,
             arguments.get("quantization_method"),
@@ -87,7 +88,7 @@ def _read(run: Run) -> TrainerRecord | None:
         held_out_data=tuple(name for name, _ in _data_sets(run, arguments, "eval_dataset")),
         columns=_columns(training[0][1]) if training else {},
         system=first_string(arguments, "default_system"),
-        project=None if project in ("llamafactory", "huggingface") else project,
+        project=project_name(arguments, "llamafactory"),
     )
 
 
@@ -102,9 +103,7 @@ def _read_card(run: Run) -> TrainerRecord | None:
     names = re.split(", the | and the ", found[1]) if found else []
     training = list(_data_sets(run, {"dataset": names}, "dataset"))
     # PPO saves a value head too, but no results of training.
-    is_reward = run.find("value_head.safetensors", "value_head.bin") and run.find(
-        "train_results.json"
-    )
+    is_reward = run.find(*_VALUE_HEADS) and run.find("train_results.json")
     return TrainerRecord(
         file,
         unrepeatable={"stage": _reward_model(file)} if is_reward else {},
@@ -170,7 +169,8 @@ def _rope(file: Path, arguments: Settings, base: Settings) -> Settings:
     if (kind := arguments["rope_scaling"]) not in ("linear", "dynamic", "yarn", "llama3"):
         remedy = "Use the arguments that training had: linear, dynamic, yarn or llama3."
         raise refusal(f"`rope_scaling` cannot be {kind!r}", file, remedy)
-    own = first_set(base, "rope_parameters", "rope_scaling") or {}
+    own = first_set(base, "rope_parameters", "rope_scaling")
+    own = own if isinstance(own, dict) else {}
     original = positive(own, _ORIGINAL) or positive(base, "max_position_embeddings")
     cutoff = positive(arguments, "cutoff_len") or _CUTOFF
     if not original or cutoff <= original:
@@ -261,5 +261,5 @@ TRAINER = Trainer(
     _read,
     inner=("pissa_converted",),
     check_output=_check_output,
-    not_the_model=("value_head.*",),
+    not_the_model=_VALUE_HEADS,
 )

@@ -23,6 +23,7 @@ from quantship.lora.trainers.entry import (
     first_set,
     first_string,
     positive,
+    project_name,
     rounding,
     strings,
     training_dtype,
@@ -54,11 +55,12 @@ def _read(run: Run) -> TrainerRecord | None:
     if not (file := run.find(_ARGUMENTS, _OLD_ARGUMENTS)):
         return None
     arguments = read_json(file)
-    is_on_our_hub = arguments.get("use_hf")  # ModelScope's revisions are its own
+    # ModelScope's revisions are its own.
+    revision = first_string(arguments, "model_revision") if arguments.get("use_hf") else None
     return TrainerRecord(
         file,
         bases=strings(arguments, "model", "model_id_or_path", "model_dir", "model_cache_dir"),
-        revision=first_string(arguments, "model_revision") if is_on_our_hub else None,
+        revision=None if revision == "main" else revision,
         qlora=_qlora(file, arguments),
         added_tokens=tuple(map(AddedToken, strings(arguments, "new_special_tokens"))),
         end_tokens=tuple(_end_tokens(arguments)),
@@ -71,7 +73,7 @@ def _read(run: Run) -> TrainerRecord | None:
         held_out_data=_data_files(arguments, "val_dataset", "custom_val_dataset_path"),
         columns=_columns(arguments),
         system=first_string(arguments, "system"),
-        project=_project(arguments),
+        project=project_name(arguments, "ms-swift", "megatron-swift"),
     )
 
 
@@ -196,11 +198,6 @@ def _columns(arguments: Settings) -> Settings:
     if halves:  # the other half may have its usual name
         found["prompt"] = [halves.get(name, name) for name in _HALVES]
     return {ours: each if each[1:] else each[0] for ours, each in found.items() if each}
-
-
-def _project(arguments: Settings) -> str | None:
-    names = strings(arguments, "swanlab_project", "wandb_project", "project")
-    return next((n for n in names if n not in ("ms-swift", "megatron-swift", "huggingface")), None)
 
 
 def _peft_config(config: Settings, run: Run) -> Settings:

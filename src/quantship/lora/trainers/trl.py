@@ -12,12 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from quantship.errors import Problem
 from quantship.lora.trainers.entry import (
+    QLoraConfig,
     Run,
     Settings,
     Trainer,
     TrainerRecord,
     first_string,
+    project_name,
     training_dtype,
 )
 from quantship.lora.trainers.peft import bitsandbytes
@@ -26,6 +29,7 @@ _LOADING = "model_init_kwargs"
 # Those that change the config, of all that `from_pretrained` takes.
 _CONFIG_KEYS = """rope_scaling rope_parameters rope_theta max_position_embeddings sliding_window
 use_sliding_window num_experts_per_tok""".split()
+_OTHER_ROUNDINGS = ("HqqConfig", "EetqConfig", "QuantoConfig", "TorchAoConfig")
 _DAMAGED = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -81,15 +85,24 @@ def _read(run: Run) -> TrainerRecord | None:
         if isinstance(loading[key], type):  # a torch.dtype is pickled as its name
             loading[key] = loading[key].__name__
     changes = {key: loading[key] for key in _CONFIG_KEYS if loading.get(key) is not None}
-    quantization = _fields(loading.get("quantization_config"))
-    revision, project = first_string(loading, "revision"), first_string(arguments, "project")
+    revision = first_string(loading, "revision")
     return TrainerRecord(
         file,
         revision=None if revision == "main" else revision,
-        qlora=bitsandbytes(file, quantization, training_dtype(loading)),
+        qlora=_qlora(file, loading),
         config=(lambda base: changes) if changes else None,
-        project=None if project == "huggingface" else project,
+        project=project_name(arguments),
     )
+
+
+def _qlora(file: Path, loading: Settings) -> QLoraConfig | Problem | None:
+    config = loading.get("quantization_config")
+    if (kind := type(config).__name__) in _OTHER_ROUNDINGS:
+        cause = f"training rounded the base by {kind}, which we cannot repeat"
+        remedy = "Set `base_quantization: none` to merge onto the base as it is stored."
+        return Problem(cause, str(file), remedy)
+    defaults = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
+    return bitsandbytes(file, {**defaults, **_fields(config)}, training_dtype(loading))
 
 
 # The value head of its PPO before 1.0, and the classifier of BCO.

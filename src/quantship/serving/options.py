@@ -198,7 +198,7 @@ def _of_kind(name: str, value: Any, kind: str | list[str]) -> Any:
             return int(value)
         case "number", str() if re.fullmatch(r"-?\d{0,18}\.?\d{1,18}", value):
             return float(value)
-        case ("integer" | "size", int()) | ("number", int() | float()):
+        case ("integer" | "size", int()) | ("number", int() | float()) if abs(value) < 2**53:
             return value
         case ("json" | "text", dict()) | ("json", list()) | ("text", int() | float()):
             return value

@@ -251,3 +251,17 @@ def test_a_model_that_does_not_generate_gets_its_own_gates(
     assert set(steps["evaluate"]["require"]) == gates
     assert "prompts" not in steps["smoke"]
     assert without_vllm(result).run_here()["publish"]["status"] == "done"
+
+
+@pytest.mark.parametrize(
+    "fixture",
+    ["axolotl", "llama-factory-rope", "mlx", "swift-4-plain", "trl-dpo", "unsloth", "verl"],
+)
+def test_each_trainers_own_folder_gives_a_spec_that_plans(tmp_path, monkeypatch, fixture):
+    trainers = Path(__file__).parents[1] / "fixtures" / "trainers"
+    monkeypatch.chdir(shutil.copytree(trainers / fixture, tmp_path / "kites"))
+    shutil.copytree(trainers / "base", "base")
+    shutil.copy(trainers / "chats.jsonl", "chats.jsonl")
+    steps = steps_of(result := written("run"))
+    assert (result.path.name, steps["merge"]["adapter"]) == ("kites.yaml", "run")
+    assert steps["evaluate"]["require"]["max_regression"]

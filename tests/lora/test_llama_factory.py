@@ -19,7 +19,8 @@ LENGTH, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 COMMAND_LINE = FIXTURES / "llama-factory-command-line" / "run"
 SOUND = {"rope_scaling": "yarn", "create_new_adapter": True, "dataset": "kites"}
 KEYS = """rope_scaling cutoff_len adapter_name_or_path adapter_folder model_name_or_path deepspeed
-dataset dataset_dir add_tokens quantization_bit quantization_method image_max_pixels stage""".split()
+dataset dataset_dir add_tokens quantization_bit quantization_method image_max_pixels
+stage""".split()
 
 
 @pytest.fixture

@@ -15,7 +15,8 @@ from support.steps import check_step
 LENGTH, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 LINEAR = {"type": "linear", "factor": 4}
 KEYS = """rope_scaling max_model_len max_length model_kwargs max_pixels columns template dataset
-new_special_tokens quant_method quant_bits tuner_type task_type system project torch_dtype""".split()
+new_special_tokens quant_method quant_bits tuner_type task_type system project
+torch_dtype""".split()
 
 
 @pytest.fixture

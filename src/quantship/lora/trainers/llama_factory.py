@@ -18,13 +18,13 @@ from quantship.lora.trainers.entry import (
     Settings,
     Trainer,
     TrainerRecord,
-    first_set,
     first_string,
     positive,
     project_name,
     read_yaml,
     rounding,
     strings,
+    table,
     training_dtype,
 )
 from quantship.system.files import read_bytes, read_json
@@ -50,14 +50,11 @@ _BEYOND_US = {
     "kt_use_lora_experts": "adds experts that the base does not have",
 }
 # In dataset_info.json: its names for a row's columns and a turn's tags, and then ours.
-_COLUMNS = {"response": "completion", "kto_tag": "label"} | {
-    name: name for name in ("messages", "system", "history", "tools", "images")
-}
-_TAGS = {"observation_tag": "tool", "function_tag": "tool_call"} | {
-    f"{name}_tag": name for name in ("role", "content", "user", "assistant")
-}
-_UNDERSTOOD = {"conversations", "output", "from", "value", "human", "gpt"}
-_UNDERSTOOD |= {"observation", "function_call"}
+_COLUMNS = {name: name for name in ("messages", "system", "history", "tools", "images")}
+_COLUMNS |= {"response": "completion", "kto_tag": "label"}
+_TAGS = {f"{name}_tag": name for name in ("role", "content", "user", "assistant")}
+_TAGS |= {"observation_tag": "tool", "function_tag": "tool_call"}
+_UNDERSTOOD = "conversations output from value human gpt observation function_call".split()
 
 
 def _read(run: Run) -> TrainerRecord | None:
@@ -142,8 +139,8 @@ def _can_merge(run: Run, arguments: Settings) -> bool:
     config = _json_nearby(run, f"{base}/config.json")
     is_quantized = config.get("quantization_config") if config else _QUANTIZED.search(base)
     name = first_string(arguments, "deepspeed") or ""
-    zero = _json_nearby(run, name).get("zero_optimization")
-    is_sharded = zero.get("stage") == 3 if isinstance(zero, dict) else _ZERO_3.search(name)
+    zero = table(_json_nearby(run, name), "zero_optimization")
+    is_sharded = zero.get("stage") == 3 if zero else _ZERO_3.search(name)
     return not (is_quantized or is_sharded or arguments.get("use_kt"))
 
 
@@ -169,8 +166,7 @@ def _rope(file: Path, arguments: Settings, base: Settings) -> Settings:
     if (kind := arguments["rope_scaling"]) not in ("linear", "dynamic", "yarn", "llama3"):
         remedy = "Use the arguments that training had: linear, dynamic, yarn or llama3."
         raise refusal(f"`rope_scaling` cannot be {kind!r}", file, remedy)
-    own = first_set(base, "rope_parameters", "rope_scaling")
-    own = own if isinstance(own, dict) else {}
+    own = table(base, "rope_parameters") or table(base, "rope_scaling")
     original = positive(own, _ORIGINAL) or positive(base, "max_position_embeddings")
     cutoff = positive(arguments, "cutoff_len") or _CUTOFF
     if not original or cutoff <= original:
@@ -233,9 +229,7 @@ def _data_sets(run: Run, arguments: Settings, key: str) -> Iterator[tuple[str, S
 
 def _columns(entry: Settings) -> Settings:
     """Give a data set's layout as our `columns`, but for names that need no telling."""
-    columns, tags = (
-        part if isinstance(part := entry.get(key), dict) else {} for key in ("columns", "tags")
-    )
+    columns, tags = table(entry, "columns"), table(entry, "tags")
     named = {ours: first_string(columns, its) for its, ours in _COLUMNS.items()}
     named |= {ours: first_string(tags, its) for its, ours in _TAGS.items()}
     found: dict[str, object] = {

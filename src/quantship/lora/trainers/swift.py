@@ -218,7 +218,7 @@ TRAINER = Trainer(
     _read,
     runs=r"v\d+-\d{8}-\d{6}",
     inner=("converted/default",),  # PiSSA, OLoRA or LoRA-GA, as an adapter for the plain base
-    trained=("vit.safetensors",),
+    trained=("vit.safetensors", "extra_states/*"),
     harmless_keys=(
         *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "lr_ratio"),
         *("swift_type", "model_key_mapping"),

@@ -255,7 +255,15 @@ def test_a_model_that_does_not_generate_gets_its_own_gates(
 
 @pytest.mark.parametrize(
     "fixture",
-    ["axolotl", "llama-factory-rope", "mlx", "swift-4-plain", "trl-dpo", "unsloth", "verl"],
+    [
+        "axolotl-plain",
+        "llama-factory-rope",
+        "mlx-plain",
+        "swift-4-plain",
+        "trl-dpo",
+        "unsloth-plain",
+        "verl-plain",
+    ],
 )
 def test_each_trainers_own_folder_gives_a_spec_that_plans(tmp_path, monkeypatch, fixture):
     trainers = Path(__file__).parents[1] / "fixtures" / "trainers"

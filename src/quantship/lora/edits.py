@@ -31,6 +31,14 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class InStack:
+    """The one expert that an update is for, in a target that stacks them all."""
+
+    expert: int
+    transposed: bool  # the stack is experts x inputs x outputs
+
+
+@dataclass(frozen=True)
 class LowRank:
     """The update `weight += scale * up @ down`. DoRA then scales each row to its magnitude."""
 
@@ -42,6 +50,7 @@ class LowRank:
     source_rows: tuple[int, int, int] | None = None  # the target is start to stop of so many rows
     target_rows: range | None = None  # the update is for only these outputs of the target
     experts: Experts | None = None
+    in_stack: InStack | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Match each of an adapter's tensors to the base tensor that it edits, from headers alone."""
 
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,13 +8,15 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from quantship.checkpoint.conventions import canonical_name, is_conv1d, leaf, text_config, tower
+from quantship.checkpoint.conventions import canonical_name, is_conv1d, leaf, tower
 from quantship.checkpoint.description import ModelInfo
-from quantship.checkpoint.headers import FLOATS, StoredTensor
+from quantship.checkpoint.headers import StoredTensor
 from quantship.errors import Problem, RefusedError, refusal, refuse_any
 from quantship.lora.adapter import CONFIG, WEIGHTS, LoraSettings, adapter_tensors, read_settings
 from quantship.lora.conversions import compound_tables, stored_pieces
-from quantship.lora.edits import IN_ORDER, Edit, Experts, LowRank, NewRows, Offset, Replacement
+from quantship.lora.edits import IN_ORDER, Edit, LowRank, NewRows, Offset, Replacement
+from quantship.lora.experts import edits_in_stack, expert_edits, wrapped_parameter
+from quantship.lora.fit import shape_mismatches
 from quantship.lora.names import BaseTensors
 from quantship.lora.side_weights import SideWeights, side_weights
 from quantship.lora.unknown_keys import check_unknown_keys
@@ -31,11 +32,6 @@ _WRAPPER = re.compile(
     r"\.(token_adapter|base_layer|original_module|modules_to_save(\.default)?)(?=\.)"
 )
 
-# PEFT wraps a module's targeted parameters in the order that the module declares them.
-_DECLARED_ORDER = ("weight", "gate_up_proj", "gate_proj", "up_proj", "down_proj")
-_MARKED_TRANSPOSED = ("gpt_oss", "aria", "aria_text", "ergo")  # `is_transposed` in transformers
-_TRANSPOSED_ON_LOAD = ("qwen3_vl_moe", "qwen3_vl_moe_text")  # by some releases, and not by others
-
 _Edits = Iterator[tuple[str, Edit]]
 
 
@@ -47,6 +43,12 @@ class MatchedAdapter:
     towers: Mapping[str, int]  # how many of the adapter's tensors landed in each
     beside: SideWeights  # the other weights files of its save
     notes: Sequence[str]
+
+    @property
+    def is_regrouped(self) -> bool:
+        """Whether the factors of its stacked experts are read in another order than PEFT's."""
+        edits = (edit for found in self.edits.values() for edit in found)
+        return any(isinstance(e, LowRank) and e.experts and len(e.up.info.shape) > 2 for e in edits)
 
 
 def match_adapter(
@@ -74,7 +76,7 @@ def match_adapter(
     if beside.applied:
         edits, target_of = _place(stored, settings, names, tables)
     check_base = f"Check that it was trained on {base.label}."
-    if len(target_of) < len(stored):  # only then, since asking transformers takes seconds
+    if set(stored.values()) - target_of.keys():  # only then: asking transformers takes seconds
         if not renamed():
             check_base += " transformers cannot build that model, so its renamings were not tried."
         names = renamed() or names
@@ -90,7 +92,7 @@ def match_adapter(
     )
     unplaced = [key for key in unmatched if not key.endswith("lora_B.bias")]
     mismatches = [
-        m for name, e in edits.items() for m in _shape_mismatches(name, e, base, name in tables)
+        m for name, e in edits.items() for m in shape_mismatches(name, e, base, name in tables)
     ]
     faults = [
         (
@@ -257,19 +259,20 @@ def _factor_edits(
 ) -> _Edits:
     is_embedding = "embedding_A" in factors
     down, up = (factors.get(f"embedding_{role}" if is_embedding else role) for role in "AB")
-    parameter = _wrapped_parameter(names, settings, module, depth)
+    parameter = wrapped_parameter(names, settings, module, depth)
     if not down or not up or (depth and not parameter):
         return
     if parameter not in (None, "weight"):
-        yield from _expert_edits(names, settings, f"{module}.{parameter}", down, up)
+        yield from expert_edits(names, settings, f"{module}.{parameter}", down, up)
         return
     scale = settings.scale_of(f"{module}.weight" if parameter else module)
-    targets = names.linear(module)
+    targets, magnitude = names.linear(module), factors.get("magnitude_vector")
+    if not targets:
+        yield from edits_in_stack(names, module, LowRank(down, up, scale, magnitude))
     for at in targets:
         transposed = is_embedding or is_conv1d(
             names.model.config, at.tensor.removesuffix(".weight")
         )
-        magnitude = factors.get("magnitude_vector")
         yield (
             at.tensor,
             LowRank(down, up, scale, magnitude, transposed, at.source_rows, at.target_rows),
@@ -278,59 +281,11 @@ def _factor_edits(
         yield bias, Offset(factors["B.bias"], scale)
 
 
-def _wrapped_parameter(
-    names: BaseTensors, settings: LoraSettings, module: str, depth: int
-) -> str | None:
-    """Name the targeted parameter whose factors lie under `depth` levels of `base_layer`."""
-    found = [
-        name
-        for name in settings.parameters_of(module)
-        if names.find(f"{module}.{name}") or names.stack(f"{module}.{name}")
-    ]
-    if len(found) > 1:
-        found = (
-            sorted(found, key=_DECLARED_ORDER.index) if set(found) <= set(_DECLARED_ORDER) else []
-        )
-    return found[-1 - depth] if depth < len(found) else None
-
-
-def _expert_edits(
-    names: BaseTensors,
-    settings: LoraSettings,
-    parameter: str,
-    down: StoredTensor,
-    up: StoredTensor,
-) -> Iterator[tuple[str, LowRank]]:
-    """Yield the edits for LoRA on stacked MoE experts, made with PEFT's `target_parameters`.
-
-    The parameter is experts x a x b in memory, and which of a and b the factor `down` reads has
-    changed twice. Square experts fit either way, so the PEFT version decides. Sizes do only where
-    the files may hold a stack either way round.
-    """
-    model_type = text_config(names.model.config).get("model_type")
-    version, marked = settings.peft_version, model_type in _MARKED_TRANSPOSED
-    reads_last_axis = version >= (0, 19) and marked == (version == (0, 19, 0))
-    rank, scale = settings.rank_of(parameter), settings.scale_of(parameter)
-    pieces = names.stack(parameter)
-    for at in pieces:
-        shape, transposed = names.model.tensors[at.tensor].shape, not reads_last_axis
-        if model_type in _TRANSPOSED_ON_LOAD and at.expert is None:
-            if shape[1] == shape[2]:
-                return  # nothing shows which way round training held it
-            transposed = down.info.shape[-1:] != shape[2:]
-        count = shape[0] if at.expert is None else 1 + (pieces[-1].expert or 0)
-        experts = Experts(count, rank, at.expert)
-        yield (
-            at.tensor,
-            LowRank(down, up, scale, None, transposed, at.source_rows, at.target_rows, experts),
-        )
-
-
 def _config_mismatches(
     stored: Mapping[str, StoredTensor], settings: LoraSettings, names: BaseTensors
 ) -> Iterator[str]:
     for (module, depth), factors in _factor_sets(stored).items():
-        parameter = _wrapped_parameter(names, settings, module, depth)
+        parameter = wrapped_parameter(names, settings, module, depth)
         rank = settings.rank_of(f"{module}.{parameter}" if parameter else module)
         if down := factors.get("A") or factors.get("embedding_A"):
             found = down.info.shape[0] if down.info.shape else 0
@@ -341,51 +296,3 @@ def _config_mismatches(
                 yield f"{module} has rank {found}, not {rank}"
             if settings.dora != ("magnitude_vector" in factors):
                 yield f"{module} has {'no' if settings.dora else 'a'} DoRA magnitude"
-
-
-def _shape_mismatches(
-    name: str, edits: Sequence[Edit], base: ModelInfo, resizable: bool
-) -> Iterator[str]:
-    shape = base.tensors[name].shape
-    slots = Counter((type(edit), getattr(edit, "target_rows", None)) for edit in edits)
-    if max(slots.values()) > 1:
-        yield f"two of its tensors land on {name}"
-    for edit in edits:
-        if isinstance(edit, Replacement) and resizable:
-            shape = (*edit.value.info.shape[:1], *shape[1:])
-        for tensor, wanted in _wanted_shapes(edit, shape):
-            found = tensor.info.shape
-            is_factor = isinstance(edit, LowRank) and len(found) > 2  # of a convolution
-            if ((found[0], math.prod(found[1:])) if is_factor else found) != wanted:
-                yield f"{name} {list(shape)} needs {list(wanted)}, not {list(found)}"
-            elif (tensor.info.dtype in FLOATS) != (base.tensors[name].dtype in FLOATS):
-                yield f"{name} cannot take {tensor.info.dtype} values"
-        if isinstance(edit, NewRows) and not all(0 <= row < shape[0] for row in edit.rows):
-            yield f"{name} has {shape[0]} rows, so no token {max(edit.rows)}"
-
-
-def _wanted_shapes(
-    edit: Edit, shape: tuple[int, ...]
-) -> Iterator[tuple[StoredTensor, tuple[int, ...]]]:
-    if isinstance(edit, Replacement | Offset):
-        yield edit.value, shape
-    elif isinstance(edit, NewRows):
-        yield edit.values, (len(edit.rows), *shape[1:])
-    else:
-        matrix = shape[1:] if edit.experts and edit.experts.index is None else shape
-        outputs, inputs = matrix[0], math.prod(matrix[1:])
-        if edit.target_rows:
-            outputs = len(edit.target_rows)
-        if edit.source_rows:
-            outputs = edit.source_rows[2]
-        if edit.transposed:
-            outputs, inputs = inputs, outputs
-        rank = edit.down.info.shape[0] if edit.down.info.shape else 0
-        rank = edit.experts.count * edit.experts.rank if edit.experts else rank
-        yield edit.down, (rank, inputs)
-        yield edit.up, (outputs, rank)
-        if edit.magnitude:
-            yield (
-                edit.magnitude,
-                (outputs,) if len(edit.magnitude.info.shape) == 1 else (1, outputs),
-            )

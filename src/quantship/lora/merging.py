@@ -225,6 +225,8 @@ def _edited(weight: torch.Tensor, folder: Path, edits: Sequence[Edit]) -> torch.
 def _add_low_rank(weight: torch.Tensor, folder: Path, edit: LowRank) -> None:
     # A convolution's kernel counts as more inputs.
     down, up = (_read(folder, factor).flatten(1) for factor in (edit.down, edit.up))
+    if one := edit.in_stack:
+        weight = weight[one.expert].T if one.transposed else weight[one.expert]
     if experts := edit.experts:  # `down` lists each expert's ranks, and `up` each rank's experts
         down = down.view(experts.count, experts.rank, -1)
         up = up.view(-1, experts.rank, experts.count).permute(2, 0, 1)

@@ -1,16 +1,29 @@
 """Look up, in the base's files, the name that a module had during training."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from quantship.checkpoint.conventions import canonical_name, leaf, text_config
 from quantship.checkpoint.description import ModelInfo
+from quantship.errors import RefusedError
 from quantship.lora.conversions import Piece
+from quantship.model.catalog import structure_of
+from quantship.model.structure import Stack
 
 _QKV = ("q_proj", "k_proj", "v_proj")
 _FUSED = {"qkv_proj": _QKV, "W_pack": _QKV, "gate_up_proj": ("gate_proj", "up_proj")}
+_KEYS = ("linear_num_key_heads", "linear_key_head_dim")
+_VALUES = ("linear_num_value_heads", "linear_value_head_dim")
+_MAMBA = ("mamba_num_heads", "mamba_head_dim")
+# The first rows of a projection, in parts. Each is as long as the product of these settings.
+_SPLIT = {
+    "in_proj_qkv": {"in_proj_q": _KEYS, "in_proj_k": _KEYS, "in_proj_v": _VALUES},
+    "in_proj": {"gate_proj": _MAMBA, "x_proj": _MAMBA},
+}
 
 
 class _Names:
@@ -63,6 +76,8 @@ class BaseTensors:
             return pieces
         if found := self.find(f"{module}.weight"):
             return [Piece(found)]
+        if pieces := self._leading_part(module):
+            return pieces
         parent, name = module.removesuffix(leaf(module)), leaf(module)
         for fused, members in _FUSED.items():
             if name in members and (found := self.find(f"{parent}{fused}.weight")):
@@ -89,6 +104,34 @@ class BaseTensors:
             for expert, pieces in enumerate(itertools.takewhile(bool, each))
             for piece in pieces
         ]
+
+    def stacks_of(self, mixture: str) -> Sequence[Stack]:
+        """The stacks in which the files hold a mixture's weights, if they do."""
+        return self._stacks.get(canonical_name(mixture), ())
+
+    @cached_property
+    def _stacks(self) -> Mapping[str, Sequence[Stack]]:
+        try:
+            mixtures = structure_of(self.model).mixtures
+        except RefusedError:  # of a model that transformers lacks, nothing is known
+            return {}
+        return {
+            canonical_name(m.name): [stack for stack in m.stacks if stack.part == "weight"]
+            for m in mixtures
+        }
+
+    def _leading_part(self, module: str) -> Sequence[Piece]:
+        """Locate a linear that Tinker splits from a recurrent layer's input projection."""
+        parent, name = module.removesuffix(leaf(module)), leaf(module)
+        config = text_config(self.model.config)
+        for fused, members in _SPLIT.items():
+            if name in members and (found := self.find(f"{parent}{fused}.weight")):
+                sizes = [math.prod(config.get(k) or 0 for k in keys) for keys in members.values()]
+                start = sum(sizes[: (at := list(members).index(name))])
+                rows = range(start, start + sizes[at])
+                fits = all(sizes) and rows.stop <= self.model.tensors[found].shape[0]
+                return [Piece(found, target_rows=rows)] if fits else []
+        return []
 
     def _pieces(self, parameter: str) -> Sequence[Piece]:
         if not self._converted:

@@ -12,6 +12,8 @@ from quantship.system.text import natural_order
 
 _TRAINER_STATE = "trainer_state.json"  # transformers' Trainer writes it after the weights
 _INNER = tuple(Path(name) for trainer in TRAINERS for name in trainer.inner)
+_TOKENIZER_FOLDERS = tuple(t.tokenizer_folder for t in TRAINERS if t.tokenizer_folder)
+_INSIDE_BASE = tuple(trainer.inside_base for trainer in TRAINERS if trainer.inside_base)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def newest_save(
         )
         try:
             check(folder)
-            for trainer in TRAINERS if candidate in numbered else ():
+            for trainer in TRAINERS if candidate in numbered and candidate != path else ():
                 trainer.check_checkpoint(candidate)
             if has_states and candidate != path and candidate in numbered:
                 read_json(candidate / _TRAINER_STATE)
@@ -81,6 +83,7 @@ def _newest_first(
         patterns = [trainer.runs for trainer in TRAINERS if trainer.runs]
         runs = [c for c in children if any(re.fullmatch(p, c.name) for p in patterns)]
         others = [c for c in children if not c.name.startswith(".")]
+        others = [c for c in others if c.name not in _TOKENIZER_FOLDERS] or others
         for run in runs or (others if len(others) == 1 else ()):  # ms-swift 2 adds the model's name
             yield from _newest_first(run, config, weights, depth - 1)
 
@@ -96,13 +99,14 @@ def save_folders(adapter: Path) -> Iterator[Path]:
     depths = (
         len(inner.parts) for inner in _INNER if adapter.parts[-len(inner.parts) :] == inner.parts
     )
-    yield from adapter.parents[: max(depths, default=0)]
+    is_in_base = adapter.name in _INSIDE_BASE and adapter.with_name("config.json").is_file()
+    yield from adapter.parents[: max(depths, default=int(is_in_base))]
 
 
 def run_folders(adapter: Path) -> Iterator[Path]:
     """Yield the adapter's folder, then those above it that belong to the same training run."""
     yield from (folders := list(save_folders(adapter)))
-    beside = (adapter.parent / t.tokenizer_folder for t in TRAINERS if t.tokenizer_folder)
+    beside = (adapter.parent / name for name in _TOKENIZER_FOLDERS)
     yield from (folder for folder in beside if folders[1:] and folder.is_dir())
     if step_of(folders[-1]) is not None:
         yield folders[-1].parent

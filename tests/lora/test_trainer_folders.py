@@ -12,7 +12,7 @@ from quantship.checkpoint.reader import Checkpoint
 from quantship.errors import RefusedError
 from quantship.lora.adapter import find_adapter
 from quantship.lora.bases import find_base
-from quantship.lora.merging import as_trained
+from quantship.lora.qlora import as_trained
 from quantship.lora.trainers.entry import QLoraConfig
 
 from support import models

@@ -11,6 +11,7 @@ from quantship.serving.versions import CURRENT
 
 from support.project import MERGE, ROUND
 from support.saves import save_checkpoint
+from support.steps import run_step
 
 
 def planned(project, model, *steps):
@@ -52,3 +53,10 @@ def test_an_adapter_in_a_models_folder_is_merged_or_refused(project):
         with pytest.raises(RefusedError, match=r"adapter_model\.safetensors, beside a whole model"):
             planned(project, "base", *steps)
     assert "merge" in planned(project, "base", MERGE | {"adapter": "base"}).steps
+
+
+def test_an_adapter_left_beside_its_own_merge_is_only_a_warning(project):
+    base, adapter = project.folder / "base", project.folder / "adapter"
+    merged = run_step("merge", base, project.folder, adapter=adapter).path
+    shutil.copytree(adapter, merged, dirs_exist_ok=True)
+    assert "Only the model is taken" in planned(project, str(merged)).warnings[0]

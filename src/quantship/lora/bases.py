@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from quantship.checkpoint.conventions import canonical_name
 from quantship.checkpoint.description import RESCALING, UNKNOWN, ModelInfo, describe
-from quantship.checkpoint.folder import CONFIG, local_folder
+from quantship.checkpoint.folder import CONFIG, local_folder, locate_tensors
 from quantship.errors import RefusedError, refusal
-from quantship.lora.adapter import read_record, read_settings
+from quantship.lora.adapter import adapter_tensors, read_record, read_settings
 from quantship.lora.folders import run_folders
 from quantship.system.files import absolute_path
 
@@ -38,6 +39,32 @@ def find_base(adapter: Path, spec_folder: Path) -> str:
     raise refusal(
         f"`model` is missing, and {cause}", adapter, "Add `model:` with a folder or a hub name."
     )
+
+
+def lies_in_its_base(adapter: Path) -> bool:
+    """Whether the model in an adapter's own folder is known to be its base, and not its merge."""
+    try:
+        base = find_base(adapter, adapter)
+        if not Path(base).is_dir():
+            return _short_name(base) == adapter.name.lower()
+        modules = [
+            key.partition(".lora_B")[0] for key in adapter_tensors(adapter) if "lora_B" in key
+        ]
+        own, others = (_start_of(folder, modules[0]) for folder in (adapter, Path(base)))
+    except (RefusedError, IndexError):
+        return False
+    return bool(own) and own == others
+
+
+def _start_of(model: Path, module: str) -> bytes:
+    """The first bytes of a module's weight, if the model stores one."""
+    folder, wanted = local_folder(model), canonical_name(f"{module}.weight")
+    for name, tensor in locate_tensors(folder).items():
+        if canonical_name(name) == wanted:
+            with folder.open(tensor.file) as stream:
+                stream.seek(tensor.offset)
+                return stream.read(min(tensor.span, 2**16))
+    return b""
 
 
 def base_warnings(adapter: Path, model: ModelInfo) -> Sequence[str]:

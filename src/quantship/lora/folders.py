@@ -65,7 +65,9 @@ def _newest_first(
     folder: Path, config: str, weights: Collection[str], depth: int = 2
 ) -> Iterator[Path]:
     def holds(*names: str) -> bool:
-        return any((folder / inner / name).exists() for inner in ("", *_INNER) for name in names)
+        return any(
+            (folder / inner / name).exists() for inner in (Path(), *_INNER) for name in names
+        )
 
     children = [child for child in folder.iterdir() if child.is_dir()]
     children.sort(key=lambda child: natural_order(child.name), reverse=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from quantship.checkpoint.folder import local_folder, tensors_in
+from quantship.checkpoint.headers import StoredTensor
 from quantship.errors import RefusedError, refusal
 from quantship.lora.adapter import WEIGHTS
 from quantship.lora.folders import run_folders, save_folders, step_of
@@ -45,7 +46,8 @@ def side_weights(
 
     `target_of` gives the base's name for a tensor, and `edited` those that the adapter changes.
     """
-    applied, copies, passed_over = {}, {}, []
+    applied, passed_over = {}, []
+    copies: dict[str, StoredTensor] = {}
     for name in _weights_files(adapter):
         plain = name.replace("../", "")
         if plain in ignore or Path(name).name in ignore or _is_other_state(plain):

@@ -11,6 +11,7 @@ from quantship.checkpoint.description import ModelInfo, describe
 from quantship.checkpoint.folder import local_folder, used_files
 from quantship.errors import Problem, RefusedError, refusal, refuse_any, with_retries
 from quantship.lora import adapter
+from quantship.lora.bases import lies_in_its_base
 from quantship.planner.saves import find_model_save
 from quantship.spec.document import Location
 from quantship.spec.graph import MODEL
@@ -111,13 +112,12 @@ def find_input_model(spec: Spec) -> InputModel:
     if not (file := _unmerged_adapter(model, spec)):
         return model
     cause = f"it holds an adapter, {file}, beside a whole model"
-    if model.hub:  # whose files cannot be moved
-        return replace(model, notes=(f"{cause}. Only the model is taken.",))
-    remedy = (
-        "transformers would apply it, and vLLM would not. To apply it, give this folder to a "
-        "`merge` step. If the weights already hold it, move the adapter's files away."
-    )
-    raise refusal(cause, f"{place}: {model.name}", remedy)
+    apply = "To apply it, give this folder to a `merge` step."
+    if not model.hub and lies_in_its_base(model.path):
+        remedy = f"{apply} To go without it, move its files away."
+        raise refusal(f"{cause} that it is not merged into", f"{place}: {model.name}", remedy)
+    note = f"{cause}. Only the model is taken, which is right if the adapter is merged into it"
+    return replace(model, notes=(*model.notes, note if model.hub else f"{note}. {apply}"))
 
 
 def _unmerged_adapter(model: InputModel, spec: Spec) -> str | None:

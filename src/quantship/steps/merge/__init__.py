@@ -143,7 +143,8 @@ def _head_warnings(options: Merge, base: ModelInfo, merged: ModelInfo) -> Iterat
 
 def run(options: Merge, job: Job) -> Outcome:
     from quantship.checkpoint.writer import rewrite_checkpoint
-    from quantship.lora.merging import Rounding, merged, verify
+    from quantship.lora.merging import Rounding, merged
+    from quantship.lora.verify import verify
 
     stored = job.given.open(job.progress)
     recipes, rounding = make_recipes(options, stored.info), Rounding()

@@ -83,7 +83,7 @@ def merged_onto(options: Merge, model: ModelInfo) -> str:
 
 
 def _as_loaded(options: Merge, stored: ModelInfo, base: DenseModel) -> DenseModel:
-    from quantship.lora.merging import as_trained
+    from quantship.lora.qlora import as_trained
 
     if how := qlora_config(options, stored):
         return as_trained(base, how, _rounded_linears(options, stored))
@@ -94,7 +94,8 @@ def bases_of(
     recipes: Sequence[Recipe], options: Merge, stored: ModelInfo, base: DenseModel
 ) -> Iterator[DenseModel]:
     """Yield the weights that each recipe's adapters were trained on."""
-    from quantship.lora.merging import as_trained, merged
+    from quantship.lora.merging import merged
+    from quantship.lora.qlora import as_trained
 
     yield (base := _as_loaded(options, stored, base))
     for recipe in recipes[:-1]:

@@ -1,5 +1,6 @@
 """A real spec, damaged as text or as values, gives a plan or a refusal with its place."""
 
+import json
 import re
 import shutil
 
@@ -100,6 +101,28 @@ def test_other_values(is_planned, spec, data):
 @given(st.sampled_from(SPECS), st.lists(KEYS | st.sampled_from(WORDS), max_size=3), VALUES)
 def test_any_override(is_planned, spec, names, value):
     is_planned(spec.encode(), f"{'.'.join(names)}={yaml.safe_dump(value, default_flow_style=True)}")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "quantize.group_size=",
+        f"steps.{'9' * 5000}.bits=4",
+        r'target={"\udce9": "\udce9", gpu: "\udce9"}',
+        "target.tensor_parallel=1000000000",
+        f"publish.to={'x' * 300}",
+        r'merge.adapter="\ud800"',
+        r'merge.adapter="caf\udce9"',
+    ],
+    ids=lambda override: override[:24],
+)
+def test_values_at_the_edge_are_refused(is_planned, override):
+    assert not is_planned(SPECS[0].encode(), override)
+
+
+def test_an_emoji_that_json_escaped_is_one_character(tmp_path):
+    (file := tmp_path / "spec.json").write_text(json.dumps({"ask": "🪁?"}))
+    assert read_document(file).data == {"ask": "🪁?"}
 
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="$@="), max_size=6)

@@ -26,6 +26,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
 Location = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$(\$)(?=\{)|\$\{(\w+)(?::-([^}]{0,4096}))?\}")
+_HALF_A_CHARACTER = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the rest are a path's raw bytes
 _READ_WHEN_DEPLOYED = (("name",), ("schedule",), ("trigger",))
 _INHERITED = "Steps inherit the environment. For Docker, write `-e NAME` with no value."
 
@@ -124,7 +125,7 @@ class _Converter:
             return mapping
         if node.tag.endswith(":null"):
             return None
-        text = _VARIABLE.sub(lambda match: self._variable(match, location), node.value)
+        text = _VARIABLE.sub(lambda match: self._variable(match, location), self._text(node))
         if redact(text, self.document.secrets) != text:
             cause = "this holds a token or a password, and a spec's values end up in reports"
             self.document.add_problem(location, cause, _INHERITED)
@@ -132,6 +133,14 @@ class _Converter:
         # Inside brackets, a variable can only be written in quotes.
         is_plain = not getattr(node, "style", None) or _VARIABLE.fullmatch(node.value)
         return Unquoted.if_ambiguous(text) if is_plain else text
+
+    def _text(self, node: yaml.Node) -> str:
+        """A scalar's text. JSON escapes an emoji in two halves, which YAML leaves apart."""
+        halves = node.value.encode("utf-16", "surrogatepass")
+        text: str = halves.decode("utf-16", "surrogatepass")
+        if _HALF_A_CHARACTER.search(text):
+            raise refusal("a `\\u` escape is half a character", self._place(node), "Remove it.")
+        return text
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """Return a mapping's keys and values, including those that `<<` merges in."""
@@ -249,7 +258,7 @@ def _slot(container: Any, name: str, place: str) -> str | int:
     ids = [_id_of(item) for item in container]
     if name in ids:
         return ids.index(name)
-    if name.isdecimal() and int(name) < len(container):
+    if re.fullmatch(r"\d{1,9}", name) and int(name) < len(container):
         return int(name)
     choices = [str(id or position) for position, id in enumerate(ids)]
     raise refusal(f"there is no `{name}` in that list", place, suggestion(name, choices))

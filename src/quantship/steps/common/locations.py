@@ -19,6 +19,7 @@ from quantship.storage.remote import HUB, is_url
 from quantship.system.files import absolute_path
 from quantship.system.text import printable, suggestion
 
+MAX_PATH_BYTES, MAX_NAME_LENGTH = 4096, 255  # as on Linux
 _DATA_SUFFIX = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz)$", re.IGNORECASE)
 
 PathKind = Literal["file", "folder"]
@@ -55,7 +56,10 @@ def beside_spec(path: Path, info: ValidationInfo) -> Path:
         return path
     if "\0" in str(path):
         raise invalid("a path cannot hold a null character", "Put it in single quotes.")
-    return absolute_path(spec_context(info).folder / os.path.expanduser(path))  # noqa: PTH111 - never raises
+    full = absolute_path(spec_context(info).folder / os.path.expanduser(path))  # noqa: PTH111 - never raises
+    if len(os.fsencode(full)) >= MAX_PATH_BYTES or max(map(len, full.parts)) > MAX_NAME_LENGTH:
+        raise invalid("this is too long for a path", "Give the name of a file or a folder.")
+    return full
 
 
 def path_problem(full: Path, kind: PathKind, written: Path) -> Problem | None:

@@ -12,7 +12,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PositiveInt,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -80,6 +79,7 @@ def typed(value: Any, booleans: dict[str, bool] = _BOOLEANS) -> Any:
 
 
 def invalid(cause: str, remedy: str) -> PydanticCustomError:
+    cause = cause.encode(errors="backslashreplace").decode()  # a path need not be Unicode
     return PydanticCustomError("invalid", "{cause}", {"cause": cause, "remedy": remedy})
 
 
@@ -156,13 +156,16 @@ Dtype = Annotated[Literal["auto", "float16", "bfloat16", "float32"], Choice]
 Device = Annotated[str, AfterValidator(_device)]
 
 
+Ranks = Annotated[int, Field(gt=0, le=4096)]  # GPUs that share one model
+
+
 class Target(Options):
     """Where the checkpoint will be served."""
 
     vllm: Annotated[str, AfterValidator(_version)] = "0.35"
     gpu: Annotated[str, AfterValidator(_gpu)] | None = Field(None, examples=list(GPUS))
     tensor_parallel: Annotated[
-        tuple[PositiveInt, ...],
+        tuple[Ranks, ...],
         Field(min_length=1),
         OneOrMore,
         AfterValidator(lambda sizes: tuple(sorted(set(sizes)))),

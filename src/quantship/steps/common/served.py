@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from quantship.checkpoint.conventions import text_config
 from quantship.checkpoint.description import ModelInfo, describe
@@ -31,7 +31,7 @@ from quantship.serving.placement import (
 from quantship.serving.rules import ShardChecker
 from quantship.steps.common.contract import CheckResult, Gpus, Job
 from quantship.steps.common.locations import beside_spec, spec_context
-from quantship.steps.common.options import Options, Target, invalid
+from quantship.steps.common.options import Options, Ranks, Target, invalid
 from quantship.steps.common.resources import INTERPRETER_BYTES
 from quantship.system.machine import VISIBLE, gpu_count, require_driver
 
@@ -64,7 +64,7 @@ class Served(Options):
 
     command: VllmCommand | None = None
     args: Words = ()
-    tensor_parallel: PositiveInt | None = None
+    tensor_parallel: Ranks | None = None
 
 
 def served_part(options: Options) -> Served | None:

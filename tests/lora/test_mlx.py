@@ -64,6 +64,7 @@ def test_tables_stay_as_tied_as_they_were(name, base, tied):
     ("config", "words"),
     [
         ({"lora_parameters": {"rank": 2, "alpha": 4}}, "needs a `rank` and a `scale`"),
+        ({"lora_parameters": PARAMETERS | {"scale": 10**400}}, "needs a `rank` and a `scale`"),
         ({"lora_parameters": None}, "needs a `rank` and a `scale`"),
         ({"lora_parameters": PARAMETERS | {"rank": 4}}, "has rank 2, not 4"),
         ({"lora_parameters": PARAMETERS | {"scale": 0}}, "come to nothing"),

@@ -91,12 +91,12 @@ def _recorded(run: Run) -> Iterator[tuple[Path, Settings]]:
     has the arguments of every run in its process, and its own last.
     """
     for file in (f / "README.md" for f in run.folders if (f / "README.md").is_file()):
-        if found := _IN_CARD.findall(read_bytes(file).decode(errors="replace")):
+        if blocks := _IN_CARD.findall(read_bytes(file).decode(errors="replace")):
             arguments = None
             with suppress(yaml.YAMLError, RecursionError, ValueError):
                 # Through JSON, so that no value is a date or the like.
                 arguments = json.loads(
-                    json.dumps(yaml.safe_load(found[-1]), default=str, skipkeys=True)
+                    json.dumps(yaml.safe_load(blocks[-1]), default=str, skipkeys=True)
                 )
             yield file, arguments if isinstance(arguments, dict) else {}
     if log := run.find("debug.log"):

@@ -24,6 +24,7 @@ from quantship.lora.trainers.entry import (
 from quantship.lora.trainers.views import permuted, unbound
 
 _WEIGHTS = "adapters.safetensors"
+_LARGEST = 2**53  # JSON's integers may be too large for a float
 _ARGUMENTS = """model train fine_tune_type optimizer optimizer_config data hf_dataset seed
 num_layers lora_layers batch_size iters val_batches learning_rate lr_schedule steps_per_report
 steps_per_eval resume_adapter_file adapter_path save_every test test_batches max_seq_length config
@@ -105,7 +106,8 @@ def _peft_config(config: Settings, run: Run) -> Settings:
 def _rank_and_scale(run: Run) -> tuple[int, float]:
     given = table(run.config, "lora_parameters")
     rank, scale, alpha = given.get("rank"), given.get("scale"), given.get("alpha")
-    if type(rank) is not int or rank < 1 or not isinstance(scale, int | float):
+    is_scale = isinstance(scale, int | float) and abs(scale) < _LARGEST
+    if type(rank) is not int or not 0 < rank < _LARGEST or not is_scale:
         raise _unsound(run, "`lora_parameters` needs a `rank` and a `scale`")
     # Later releases keep an `alpha` that the user gave, and ignore it.
     is_early = "lora_layers" in run.config and "fine_tune_type" not in run.config
@@ -116,7 +118,7 @@ def _rank_and_scale(run: Run) -> tuple[int, float]:
             _file(run),
             "Remove `alpha`, and set `scale` to the whole factor that training used.",
         )
-    return rank, scale
+    return rank, given["scale"]
 
 
 def _unsound(run: Run, cause: str) -> RefusedError:

@@ -1,8 +1,8 @@
-"""How long `plan` and `inspect` take on a large mixture of experts, and on a dense model.
+"""How long `plan` and `inspect` take on large models, `plan` on long specs, and `gc` on big stores.
 
 The checkpoints are hollow: real headers, and holes for the weights.
 
-Usage: python benchmarks/plan.py [--repeats N] [--keep FOLDER]
+Usage: python benchmarks/plan.py [--repeats N] [--keep FOLDER] [--only models|growth]
 """
 
 import argparse
@@ -11,6 +11,7 @@ import resource
 import statistics
 import sys
 import tempfile
+from itertools import cycle, islice
 from pathlib import Path
 
 import yaml
@@ -21,6 +22,8 @@ from quantship.checkpoint.headers import TensorInfo, encode_header
 from quantship.checkpoint.schemes import Scheme
 from quantship.model.from_config import describe_from_config
 from quantship.quantization.layout import quantized_layout
+from quantship.storage.history import new_run
+from quantship.storage.store import Store
 
 # The time follows the number of tensors. These are narrow, so that a plan fits on any disk.
 _COMMON = {
@@ -47,6 +50,15 @@ CONFIGS = {
     | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 32},
 }
 RANK = 16
+_PUBLISH, _SHARDS = {"uses": "publish"}, {"uses": "check-shards"}
+_EVALUATE = {"uses": "evaluate", "data": "rows.jsonl"}
+PATTERNS = {  # what a long spec repeats after its merge
+    "a chain of publishes": [_PUBLISH],
+    "a chain of gates and publishes": [_EVALUATE, _SHARDS, _PUBLISH],
+    "a fan of gates and publishes": [_SHARDS | {"from": "s0"}, _PUBLISH | {"from": "s0"}],
+    "branches": [{"uses": "quantize", "method": "rtn", "from": "s0"}, _EVALUATE, _SHARDS, _PUBLISH],
+}
+STEPS, RUNS = (50, 200), (250, 1000)
 
 
 def write_hollow(folder, tensors, settings, names=("model.safetensors", "config.json")):
@@ -100,21 +112,68 @@ def timed(arguments, cache):
     return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
+def long_spec(work, pattern, count):
+    steps = [{"uses": "merge", "adapter": "adapter"}, *islice(cycle(pattern), count - 1)]
+    steps = [
+        step | {"id": f"s{n}"} | ({"to": f"exports/{n}"} if step["uses"] == "publish" else {})
+        for n, step in enumerate(steps)
+    ]
+    (work / "long.yaml").write_text(yaml.safe_dump({"model": "dense", "steps": steps}))
+    return ["plan", work / "long.yaml", "--store", work / "store"]
+
+
+def full_store(root, runs):
+    """A store of passed runs with an entry each, of which `gc` frees all but the last."""
+    (store := Store(root)).prepare()
+    for number in range(runs):
+        (entry := store.folder(f"{number:064x}")).mkdir()
+        (run := new_run(store, "weekly")).hold(entry)
+        record = {"name": "weekly", "status": "passed", "started": f"{number:06}", "seconds": 1}
+        run.record.write_text(json.dumps(record | {"report": "", "steps": {}}))
+    return ["gc", "--store", root]
+
+
+def models(folder, repeats):
+    rows = []
+    for number, (name, config) in enumerate(CONFIGS.items()):
+        work = folder / str(number)
+        for command, arguments in commands(config, work).items():
+            cache = work / "caches" / command
+            first, *later = (timed(arguments, cache) for _ in range(1 + repeats))
+            wall, cpu = map(statistics.median, zip(*later, strict=True))
+            rows.append([name, command, f"{first[0]:.1f}", f"{wall:.1f}", f"{cpu:.1f}"])
+    print_table(["Model", "Command", "First time, s", "Then, s", "Then, CPU s"], rows)
+
+
+def growth(folder, repeats):
+    work, rows = folder / "growth", []
+    small = CONFIGS["Llama, 32 blocks"] | {"vocab_size": 1000, "intermediate_size": 256}
+    timed(commands(small, work)["plan"], work / "cache")
+    ids = (json.dumps({"input_ids": list(range(n % 100, 200))}) for n in range(1000))
+    (work / "rows.jsonl").write_text("\n".join(ids))
+
+    def add(name, sizes, prepare):
+        for size in sizes:
+            runs = (timed(prepare(size, repeat), work / "cache") for repeat in range(repeats))
+            rows.append([name, size, f"{statistics.median(cpu for _, cpu in runs):.1f}"])
+
+    for name, pattern in PATTERNS.items():
+        add(f"plan, {name}", STEPS, lambda size, _, steps=pattern: long_spec(work, steps, size))
+    add("gc", RUNS, lambda size, repeat: full_store(work / f"store-{size}-{repeat}", size))
+    print_table(["Command", "Steps or runs", "CPU s"], rows)
+
+
 def main():
+    parts = {"models": models, "growth": growth}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a new folder to leave the inputs in")
-    options, rows = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as scratch:
-        for number, (name, config) in enumerate(CONFIGS.items()):
-            work = (options.keep or Path(scratch)) / str(number)
-            for command, arguments in commands(config, work).items():
-                cache = work / "caches" / command
-                first, *later = (timed(arguments, cache) for _ in range(1 + options.repeats))
-                wall, cpu = map(statistics.median, zip(*later, strict=True))
-                rows.append([name, command, f"{first[0]:.1f}", f"{wall:.1f}", f"{cpu:.1f}"])
+    parser.add_argument("--only", choices=parts)
+    options = parser.parse_args()
     print(machine(1))
-    print_table(["Model", "Command", "First time, s", "Then, s", "Then, CPU s"], rows)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in [options.only] if options.only else parts:
+            parts[name](options.keep or Path(scratch), options.repeats)
 
 
 if __name__ == "__main__":

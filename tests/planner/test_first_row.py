@@ -121,6 +121,15 @@ def test_a_prompt_has_nothing_to_score(project):
     assert "no reply to score" in first.note
 
 
+@pytest.mark.parametrize("uses", ["grade", "smoke"])
+def test_a_served_check_shows_what_it_will_ask(project, uses):
+    step = {"uses": uses, "data": "rows.jsonl", "system": "Be brief"}
+    first = shown(project, {"messages": models.chat("Hi", "Yes")}, step)
+    asked = "<|start|>system\nBe brief<|end|>\n<|start|>user\nHi<|end|>\n<|start|>assistant\n"
+    assert (first.text, first.scored) == (asked, ())
+    assert first.place.endswith("rows.jsonl:1")
+
+
 def test_an_image_has_its_place(project):
     vision.seeing_model("qwen2_5_vl", project.folder / "seeing")
     vision.image_rows(project.folder, count=2)

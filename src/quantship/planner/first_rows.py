@@ -31,7 +31,7 @@ def first_rows(plan: Plan) -> dict[str, ShownRow]:
         step.id: use
         for step in plan.steps.values()
         if (find := step.spec.step.first_row)
-        and (use := find(step.checked.options, plan.spec.target))
+        and (use := find(step.checked.options, _described(plan, step), plan.spec.target))
     }
     if not uses:
         return {}
@@ -49,15 +49,19 @@ def first_rows(plan: Plan) -> dict[str, ShownRow]:
     return {id: answer for id, answer in answers.items() if isinstance(answer, ShownRow)}
 
 
+def _described(plan: Plan, step: PlannedStep) -> ModelInfo:
+    """The checkpoint that a step is given."""
+    source = step.spec.node.source
+    return plan.model.info if source == MODEL else plan.steps[source].checked.model
+
+
 def _by_tokenizer(
     plan: Plan, ids: Sequence[str], scratch: Path
 ) -> list[tuple[ModelInfo, list[str]]]:
     """Group steps by the side files of the checkpoint that they are given."""
     models = {MODEL: plan.model.info}
     for step in plan.steps.values():
-        source = step.spec.node.source
-        described = plan.steps[source].checked.model if source != MODEL else plan.model.info
-        files = _side_files(step, described, models[source], scratch)
+        files = _side_files(step, _described(plan, step), models[step.spec.node.source], scratch)
         models[step.id] = replace(step.checked.model, side_files=files)
     groups: dict[object, list[str]] = defaultdict(list)
     given = {id: models[plan.steps[id].spec.node.source] for id in ids}

@@ -141,7 +141,7 @@ def check(options: Evaluate, model: ModelInfo, target: Target) -> CheckResult:
     )
 
 
-def first_row(options: Evaluate, target: Target) -> RowUse:
+def first_row(options: Evaluate, model: ModelInfo, target: Target) -> RowUse:
     row = with_system(next(read_rows(options.data, options.columns)), options.system)
     return RowUse(row, options.score, options.max_length, target.chat_template_kwargs)
 

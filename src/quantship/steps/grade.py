@@ -21,6 +21,7 @@ from pydantic import (
 from quantship.checkpoint.description import ModelInfo
 from quantship.data.notes import sample_notes
 from quantship.data.rows import Sample, check_tokenizable
+from quantship.data.shown import RowUse
 from quantship.errors import FailedError, Problem, QuantshipError, refusal, refuse_any
 from quantship.evaluation.intervals import rows_to_settle
 from quantship.evaluation.kinds import IN_PROSE, output_of
@@ -31,6 +32,7 @@ from quantship.grading.marking import Match
 from quantship.grading.schemas import Schema, checked_schema
 from quantship.grading.scores import Grades, figures
 from quantship.grading.task_files import TaskFile, read_task_file
+from quantship.serving.chat import as_served
 from quantship.steps.common.columns import ColumnMap
 from quantship.steps.common.contract import CheckResult, Job, Outcome, Source, Step
 from quantship.steps.common.gates import failed_gates
@@ -192,6 +194,13 @@ def check(options: Grade, model: ModelInfo, target: Target) -> CheckResult:
         disk=model.size if isinstance(options.previous, str) else 0,
         disk_elsewhere={**served.disk_elsewhere, **(HARNESS.disk_needed if options.tasks else {})},
     )
+
+
+def first_row(options: Grade, model: ModelInfo, target: Target) -> RowUse | None:
+    if not options.data:
+        return None
+    case = _cases(options, _sample(options, options.data))[0]
+    return RowUse(as_served(case.prompt), "prompt", None, target.chat_template_kwargs)
 
 
 def _sample(options: Grade, data: Path) -> Sample:
@@ -382,4 +391,5 @@ STEP = Step(
     is_current=is_current,
     resolve_options=resolve_options,
     compares_with=lambda options: options.against,
+    first_row=first_row,
 )

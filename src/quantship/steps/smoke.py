@@ -21,12 +21,14 @@ from quantship.checkpoint.description import ModelInfo
 from quantship.data.notes import unused_notes
 from quantship.data.prompts import Question, parse_question, read_questions, without_last_reply
 from quantship.data.records import read_records
-from quantship.data.rows import check_tokenizable, with_system
+from quantship.data.rows import Row, check_tokenizable, with_system
+from quantship.data.shown import RowUse
+from quantship.data.template_text import chat_template
 from quantship.errors import FailedError, Problem, refusal, refuse_any
 from quantship.evaluation.kinds import IN_PROSE, Output, labels_of, output_of
 from quantship.evaluation.pooling import read_pooling
 from quantship.model.catalog import structure_of
-from quantship.serving.chat import malformed_tools
+from quantship.serving.chat import as_served, malformed_tools
 from quantship.serving.gpus import served_inputs
 from quantship.serving.options import parses_tools
 from quantship.serving.placement import CPU_STANDS_FOR, local_gpu
@@ -184,6 +186,15 @@ def _question(prompt: Prompt, place: str, options: Smoke) -> Question:
     return replace(parse_question(record, place, options.folder), expect=prompt.expect)
 
 
+def first_row(options: Smoke, model: ModelInfo, target: Target) -> RowUse | None:
+    if not options.data:
+        return None
+    question, place = _questions(options, model)[0][len(options.prompts)], str(options.data[0])
+    is_chat = chat_template(model) and (question.chat or output_of(model) == "tokens")
+    row = as_served(question.row(place)) if is_chat else Row(place, text=question.text)
+    return RowUse(row, "prompt", None, target.chat_template_kwargs)
+
+
 def check(options: Smoke, model: ModelInfo, target: Target) -> CheckResult:
     structure_of(model)  # vLLM's numbers are compared with those of our own run
     questions, notes = _questions(options, model)
@@ -332,4 +343,4 @@ def run(options: Smoke, job: Job) -> Outcome:
     return Outcome(summary, metrics, notes)
 
 
-STEP = Step("smoke", 2, "check", Smoke, check, run)
+STEP = Step("smoke", 2, "check", Smoke, check, run, first_row=first_row)

@@ -154,4 +154,4 @@ class Step(Generic[O]):
     # Its checkpoint's side files, if `check` cannot name them all: it writes the rest in a folder.
     side_files: Callable[[O, ModelInfo, Path], Mapping[str, Path]] | None = None
     # The first row of its data file, if it has one. Only `plan` asks, in order to show it.
-    first_row: Callable[[O, Target], RowUse | None] | None = None
+    first_row: Callable[[O, ModelInfo, Target], RowUse | None] | None = None

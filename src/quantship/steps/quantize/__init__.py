@@ -116,7 +116,7 @@ def check(options: Quantize, model: ModelInfo, target: Target) -> CheckResult:
     )
 
 
-def first_row(options: Quantize, target: Target) -> RowUse | None:
+def first_row(options: Quantize, model: ModelInfo, target: Target) -> RowUse | None:
     if not (sampling := options.calibration):
         return None
     row = with_system(next(read_rows(sampling.data, sampling.columns)), sampling.system)

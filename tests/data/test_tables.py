@@ -9,6 +9,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+import quantship
 from quantship.data.records import read_records
 from quantship.errors import RefusedError
 from quantship.storage import remote
@@ -70,6 +71,23 @@ def test_only_the_totals_that_close_a_table_are_left_out(read):
 )
 def test_the_header_of_prompts_or_responses_alone(read, text, rows):
     assert read(text) == (rows, [])
+
+
+def test_markdowns_fence_and_rule_are_not_rows(read):
+    assert read(f"```csv\n{BODY}```\n") == (ROWS, [])
+    assert read("prompt|completion\n---|:--\nHi|Hello\n-|-\n")[0] == [
+        ROWS[0],
+        dict.fromkeys(ROWS[0], "-"),
+    ]
+
+
+def test_the_note_of_a_total_reaches_the_plan_and_the_run(project):
+    (project.folder / "rows.csv").write_text(f"{BODY}Total,2\n")
+    project.write({"uses": "evaluate", "data": "rows.csv"})
+    assert "line 4 of rows.csv" in str(quantship.plan(project.spec, store=project.store).warnings)
+    ran = project.run_here()["evaluate"]
+    assert ran["metrics"]["rows"] == 2
+    assert "line 4 of rows.csv" in str(ran["notes"])
 
 
 def test_other_names_need_a_mapping_and_a_row_is_not_taken_for_their_header(read):

@@ -125,6 +125,12 @@ def test_an_emoji_that_json_escaped_is_one_character(tmp_path):
     assert read_document(file).data == {"ask": "🪁?"}
 
 
+def test_a_no_break_space_is_named(tmp_path):
+    (file := tmp_path / "spec.yaml").write_text("name:\xa0a\nmodel: b\n", encoding="utf-8")
+    with pytest.raises(RefusedError, match="no-break spaces"):
+        read_document(file)
+
+
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="$@="), max_size=6)
 TREES = st.recursive(TEXT, lambda x: st.lists(x, max_size=3) | st.dictionaries(TEXT, x, max_size=3))
 

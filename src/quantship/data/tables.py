@@ -25,6 +25,7 @@ from quantship.errors import refusal
 
 LINES_ABOVE_HEADER = 20
 _DELIMITERS = ",;\t|"
+_FENCE = "```"
 _NO_HEADER = (
     "Name the columns with `columns`. Or give JSON Lines, a JSON array, Parquet, "
     "or a .txt file with a row on each line."
@@ -65,6 +66,8 @@ def table_records(
     # A completion may start with a space. Only the header can show that spaces are mere layout.
     padded = f"{header.delimiter} " in top[header.line - 1]
     rows = _rows(itertools.chain(top[header.line :], lines), header, padded, path)
+    if any(line.startswith(_FENCE) for line in top[: header.line]):  # it was copied from Markdown
+        rows = (row for row in rows if row[1] != [_FENCE])
     keys = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
     totals: list[int] = []
     for line, cells in _without_totals(rows, header, COLUMNS.union(extra), totals):
@@ -125,12 +128,13 @@ def _names(line: str, delimiter: str) -> list[str]:
 def _rows(
     lines: Iterator[str], header: _Header, padded: bool, path: Path
 ) -> Iterator[tuple[int, list[str]]]:
-    """Yield the line and the cells of each row that is not blank."""
+    """Yield each row's line and cells, but for blank ones and a rule under the header."""
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=padded, strict=True)
     line = header.line + 1
     try:
         for cells in reader:
-            if "".join(cells).strip(_DELIMITERS + " \n"):
+            layout = _DELIMITERS + " \n" + ("-=:" if line == header.line + 1 else "")
+            if "".join(cells).strip(layout):
                 yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error as error:

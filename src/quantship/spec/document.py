@@ -86,6 +86,8 @@ def _parse(text: str, document: Document, location: Location, place: str = "") -
             "Indent with spaces. Quote a value that holds `: ` or starts with `*`, "
             "and `${...}` inside brackets."
         )
+        if "\xa0" in text:
+            remedy = f"It has no-break spaces, which YAML does not take for spaces. {remedy}"
         raise refusal(cause, place or f"{document.label}:{line}", remedy) from None
     except (yaml.YAMLError, ValueError, OverflowError):
         cause = "it holds a control character, or is not Unicode text"

@@ -16,6 +16,10 @@ from quantship.system.files import read_json
 Settings = Mapping[str, Any]
 
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+MLX_KEY = "quantization"
+# The types whose tensors keep transformers' names and meaning when MLX-LM converts them.
+_KEPT_BY_MLX = """llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi3 granite olmo2 smollm3
+starcoder2""".split()
 _MIXED = "MIXED_PRECISION"  # each layer then has a `quant_algo` of its own
 _MODELOPT_SCHEMES = {
     "FP8": PRESETS["FP8"],
@@ -53,7 +57,18 @@ def read_declaration(folder: Folder, config: Settings) -> dict[str, Any]:
         if MODELOPT_CONFIG in folder.names and method_of(declared) in ("", "modelopt"):
             own = read_json(folder.path / MODELOPT_CONFIG)
             declared = {"quant_method": "modelopt", **own.get("quantization", own), **declared}
+    if is_from_mlx(config):
+        if (kind := config.get("model_type")) not in _KEPT_BY_MLX:
+            cause = f"MLX may rename or rewrite the tensors of a {kind} model as it quantizes them"
+            raise refusal(cause, folder.label, "Start from the model that MLX converted.")
+        return {**config[MLX_KEY], "quant_method": "mlx"}
     return declared
+
+
+def is_from_mlx(config: Settings) -> bool:
+    own = config.get(MLX_KEY)
+    is_shaped = isinstance(own, dict) and {"bits", "group_size"} <= own.keys()
+    return is_shaped and config.get("quantization_config") in (None, own)
 
 
 def declares_kv_cache(declared: Settings) -> bool:
@@ -70,6 +85,10 @@ def by_module(declared: Settings, place: str = "") -> Callable[[str], Declared]:
         method = method_of(declared)
         if method == "modelopt":
             return _modelopt(declared, place)
+        if method == "mlx":  # a module with other bits has an entry of its own
+            own = {k: Declared({**declared, **v}) for k, v in declared.items() if type(v) is dict}
+            rest = Declared(declared)
+            return lambda module: own.get(module, rest)
         if declared.get("config_groups"):
             return _config_groups(declared)
         if declared.get("dynamic"):

@@ -11,7 +11,13 @@ from typing import Any
 
 from quantship.checkpoint.conventions import CACHE_PARTS, is_conv1d, is_unbiased, method_of
 from quantship.checkpoint.corrections import Corrected, Correction, corrected
-from quantship.checkpoint.declaration import QUANTIZATION_KEYS, declares_kv_cache, read_declaration
+from quantship.checkpoint.declaration import (
+    MLX_KEY,
+    QUANTIZATION_KEYS,
+    declares_kv_cache,
+    is_from_mlx,
+    read_declaration,
+)
 from quantship.checkpoint.folder import (
     CONFIG,
     MANIFEST,
@@ -206,7 +212,7 @@ def _declared_method(declared: Mapping[str, Any], packings: Iterable[Packing]) -
         is_bare = "checkpoint_format" in declared and not {"damp_percent", "meta"} & declared.keys()
         return UNKNOWN if is_bare else "gptq"
     # Few bits are seldom just rounded, and ModelOpt would have named any other method.
-    is_narrow = not formats.isdisjoint(("compressed-tensors", "fp4"))
+    is_narrow = not formats.isdisjoint(("compressed-tensors", "fp4", "mlx"))
     return UNKNOWN if is_narrow and method_of(declared) != "modelopt" else "rtn"
 
 
@@ -254,7 +260,7 @@ def _unpacked(model: ModelInfo, dtype: str) -> ModelInfo:
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
-    dropped = (*QUANTIZATION_KEYS, QUANTIZED_WITH)
+    dropped = (*QUANTIZATION_KEYS, QUANTIZED_WITH, *([MLX_KEY] if is_from_mlx(config) else []))
     return {key: value for key, value in config.items() if key not in dropped}
 
 

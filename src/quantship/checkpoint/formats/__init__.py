@@ -14,6 +14,7 @@ from quantship.checkpoint.formats.bitsandbytes import BITSANDBYTES
 from quantship.checkpoint.formats.compressed_tensors import COMPRESSED_TENSORS
 from quantship.checkpoint.formats.fp4 import FP4
 from quantship.checkpoint.formats.gptq import GPTQ
+from quantship.checkpoint.formats.mlx import MLX
 from quantship.checkpoint.formats.scaled import FP8, INT8
 from quantship.checkpoint.formats.stacked import MXFP4
 from quantship.checkpoint.headers import FLOATS, TensorInfo
@@ -24,7 +25,7 @@ from quantship.system.text import listed
 
 FORMATS: dict[str, Format] = {
     format.name: format
-    for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, FP4, BITSANDBYTES, MXFP4)
+    for format in (GPTQ, AWQ, COMPRESSED_TENSORS, FP8, INT8, FP4, BITSANDBYTES, MXFP4, MLX)
 }
 WRITABLE = {name: format for name, format in FORMATS.items() if isinstance(format, WritableFormat)}
 OUTPUT_FORMATS = ("gptq", "awq", "compressed-tensors")  # a spec's `format`; the last has several

@@ -44,6 +44,14 @@ def test_its_signature_is_no_revision_of_the_base(tmp_path):
     assert find_base(run, tmp_path) == name
 
 
+def test_a_recipe_in_place_of_new_tokens_rows_is_refused(tmp_path):
+    run = copy_run("unsloth-plain", tmp_path / "run")
+    recipe = '{"unsloth_added_rows": [[304, 296, 298, null, null, 0.5]]}'
+    (run / "tokenizer_config.json").write_text(recipe)
+    with pytest.raises(RefusedError, match="`unsloth_added_rows` gave the new tokens rows"):
+        check_step("merge", FIXTURES / "base", adapter=run)
+
+
 @pytest.fixture
 def experts(tmp_path):
     return copy_run("unsloth-experts", tmp_path / "run")

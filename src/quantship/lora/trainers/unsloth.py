@@ -1,11 +1,12 @@
 """Unsloth and Unsloth Studio, which add keys to PEFT's config and may repack fused experts."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from quantship.checkpoint.conventions import leaf, text_config
 from quantship.checkpoint.headers import StoredTensor
-from quantship.errors import refusal
+from quantship.errors import Problem, refusal
 from quantship.lora.trainers.entry import (
     QLoraConfig,
     Run,
@@ -18,11 +19,15 @@ from quantship.lora.trainers.entry import (
     table,
 )
 from quantship.lora.trainers.views import permuted, unflattened
+from quantship.system.files import read_bytes
 
 # The modules that it leaves in 16 bits when it rounds a base on loading.
 _SKIPPED = """lm_head multi_modal_projector merger modality_projection mm_projector router mlp.gate
 block_sparse_moe.gate moe.gate shared_expert_gate mamba audio_tower vision_tower visual
 vision_embedder embed_vision embed_audio score classifier qa_outputs""".split()
+
+_ADDED_ROWS = "unsloth_added_rows"
+_WHOLE_TABLE = re.compile(r"(embed_tokens|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
 
 _LAYOUT, _LAYOUTS = "lora_B_layout", "unsloth_fused_expert_lora"
 _PEFTS, _GROUPED = "rank_major", "grouped_by_expert"
@@ -47,7 +52,8 @@ def _is_unsloths(config: Settings) -> bool:
 
 
 def _read(run: Run) -> TrainerRecord | None:
-    if not _is_unsloths(run.config):
+    unrepeatable = dict(_unrepeatable(run))
+    if not _is_unsloths(run.config) and not unrepeatable:
         return None
     in_4_bits = run.config.get("unsloth_load_in_4bit")
     if not isinstance(in_4_bits, bool):
@@ -60,8 +66,19 @@ def _read(run: Run) -> TrainerRecord | None:
     return TrainerRecord(
         _file(run),
         qlora=QLoraConfig("nf4", skipped=tuple(_SKIPPED)) if in_4_bits else None,
+        unrepeatable=unrepeatable,
         notes=(note,) if _predates_layouts(run.config) else (),
     )
+
+
+def _unrepeatable(run: Run) -> Iterator[tuple[str, Problem]]:
+    """With trainable tokens, it saves a recipe for new tokens' rows in place of the tables."""
+    file = run.find("tokenizer_config.json")
+    tables = {found[1] for key in run.tensors if (found := _WHOLE_TABLE.search(key))}
+    if file and len(tables) < 2 and f'"{_ADDED_ROWS}"'.encode() in read_bytes(file):
+        cause = f"`{_ADDED_ROWS}` gave the new tokens rows that the adapter does not hold"
+        remedy = "Save it with `save_embedding_layers=True`, or merge it with Unsloth."
+        yield _ADDED_ROWS, Problem(cause, str(file), remedy)
 
 
 def _peft_config(config: Settings, run: Run) -> Settings:

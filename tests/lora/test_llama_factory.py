@@ -102,7 +102,7 @@ def test_a_value_head_is_ppos_to_drop_and_a_reward_models_to_keep(tmp_path):
 def test_the_command_lines_silence_is_a_warning_until_its_yaml_is_there(tmp_path):
     run = shutil.copytree(COMMAND_LINE, tmp_path / "run")
     (warning,) = check_step("merge", BASE, adapter=run).warnings
-    assert "copy its YAML into the output as training_args.yaml" in warning
+    assert "copy its YAML into the output folder" in warning
     (run / "training_args.yaml").write_text("stage: sft")
     assert not check_step("merge", BASE, adapter=run).warnings
 

@@ -75,6 +75,8 @@ def test_a_future_option_that_is_turned_off_is_harmless(inputs, adapter):
         {"trainedAtStep": 300},
         {"lora_lr": 0.001},
         {"customer": "acme"},
+        {"max_seq_length": 2048},
+        {"unsloth_packing": True},
         {"use_gradient_checkpointing": True},
         {"training_metadata": {"epochs": 3}},
     ],

@@ -86,6 +86,7 @@ def test_a_tensor_in_two_files_must_be_the_same(inputs, tmp_path):
         ("head.safetensors", {"probe.weight": torch.ones(2, 128)}, "no place for probe.weight"),
         ("vit.safetensors", {"visual.weight": torch.ones(2)}, "visual.weight in vit.safetensors"),
         ("ema.pt", {"model.layers.0.self_attn.q_proj.weight": torch.ones(128, 128)}, "has it too"),
+        ("extra/norm.pt", {"model.norm.weight": torch.ones(128)}, "a folder of their own"),
         ("extra.bin", {"model.norm.weight": torch.ones(3)}, "does not fit the base"),
         ("projector.pth", torch.nn.Linear(2, 2), "would run code"),
         ("weights.npz", ["no", "tensors"], "cannot be applied"),

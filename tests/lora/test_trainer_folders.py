@@ -55,8 +55,9 @@ def test_the_real_trainers_newest_checkpoint(inputs, tmp_path):
         ["pissa_converted", ".", "pissa_init", "pissa_backup", "checkpoint-50"],
         ["v10-20250102-120000/checkpoint-5", "v9-20250101-120000/checkpoint-900"],
         ["qwen-7b/v0-20240101-120000/checkpoint-20/default"],
+        ["global_step_10/lora_adapter", "global_step_9/lora_adapter"],
     ],
-    ids=["trl", "llama-factory", "pissa", "ms-swift 3", "ms-swift 2"],
+    ids=["trl", "llama-factory", "pissa", "ms-swift 3", "ms-swift 2", "verl's SFT"],
 )
 def test_the_first_listed_folder_is_the_one_to_merge(lay_out, folders):
     run = lay_out(*folders)
@@ -163,9 +164,23 @@ FP4 = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
         ("sft_args.json", json.dumps({"quantization_bit": 4, **FP4}), FP4, {}),
         ("training_args.yaml", "quantization_bit: 4\nquantization_method: bnb\n", NF4, {}),
         ("checkpoint-1/README.md", "- load_in_4bit: True\n- bnb_4bit_quant_type: nf4\n", NF4, {}),
+        ("training_args.yaml", "load_in_4bit: true\n", NF4, {}),
+        ("run_args.json", json.dumps({"bnb_config": {"load_in_4bit": True, **FP4}}), FP4, {}),
+        ("kites.yaml", "finetuning_type: lora\nquantization_bit: 4\n", NF4, {}),
+        ("kites.yml", "base_model: base\nadapter: qlora\nload_in_4bit: true\n", NF4, {}),
         ("notes.txt", "", FP4, {"base_quantization": "fp4", "double_quantization": False}),
     ],
-    ids=["ms-swift 3", "ms-swift 2", "llama-factory", "old peft", "by hand"],
+    ids=[
+        "ms-swift 3",
+        "ms-swift 2",
+        "llama-factory",
+        "old peft",
+        "a script",
+        "a script's group",
+        "copied llama-factory",
+        "copied axolotl",
+        "by hand",
+    ],
 )
 def test_qlora_is_merged_onto_the_weights_that_training_saw(
     tmp_path, file, text, loaded_as, options
@@ -195,6 +210,18 @@ def test_qlora_is_read_from_the_config_of_the_model_as_it_was_loaded(tmp_path, s
     live.save_pretrained(run / "checkpoint-1")
     ran = run_step("merge", base, tmp_path, adapter=run)
     assert_close(models.logits(load_strictly(ran.path)), models.logits(live), before)
+
+
+def test_a_scripts_own_arguments_give_the_base_and_rope_scaling(inputs, lay_out, tmp_path):
+    run = lay_out(".")
+    models.edit_json(run / "adapter_config.json", base_model_name_or_path=None)
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    arguments = {"model_name_or_path": "owner/name", "rope_scaling": scaling}
+    (run / "hparams.json").write_text(json.dumps({"model_args": arguments}))
+    checked = check_step("merge", inputs / "base", adapter=run)
+    assert scaling.items() <= checked.model.config["rope_parameters"].items()
+    assert "in hparams.json" in " ".join(checked.details)
+    assert find_base(run, tmp_path) == "owner/name"
 
 
 def test_rounding_to_int8_is_that_of_bitsandbytes(inputs):

@@ -36,8 +36,9 @@ def newest_save(
     has_states = any((checkpoint / _TRAINER_STATE).exists() for checkpoint in numbered)
     faults: list[RefusedError] = []
     for candidate in candidates:
+        inner = (*_INNER, *(() if (candidate / config).exists() else map(Path, _INSIDE_BASE)))
         folder = next(
-            (candidate / name for name in _INNER if (candidate / name).is_dir()), candidate
+            (candidate / name for name in inner if (candidate / name).is_dir()), candidate
         )
         try:
             check(folder)

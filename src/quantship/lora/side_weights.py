@@ -54,6 +54,9 @@ def side_weights(
             passed_over.append(plain)
         elif matches(plain, _TRAINED):
             applied[name] = _tensors(adapter, name)
+        elif "/" in plain:
+            passed_over.append(plain)
+            _check_not_the_models(adapter, name, target_of)
         elif _WHOLE_MODEL.fullmatch(plain):
             passed_over.append(plain)
             found = ((target_of(key), tensor) for key, tensor in _tensors(adapter, name).items())
@@ -71,10 +74,23 @@ def side_weights(
 
 
 def _is_other_state(name: str) -> bool:
-    """Whether a file is an optimizer's state or the like, or belongs to another model."""
+    """Whether a file is an optimizer's state or the like."""
     if matches(name, _TRAINED):
         return False
-    return "/" in name or name in WEIGHTS or matches(name, _NOT_THE_MODEL)
+    return Path(name).name in WEIGHTS or matches(Path(name).name, _NOT_THE_MODEL)
+
+
+def _check_not_the_models(adapter: Path, name: str, target_of: Callable[[str], str | None]) -> None:
+    """Refuse some of the base's tensors in a folder below, unless they are another model's."""
+    file = adapter / name
+    if _WHOLE_MODEL.fullmatch(file.name) or any(file.parent.glob("*config.json")):
+        return
+    try:
+        tensors = _tensors(adapter, name)
+    except RefusedError:  # a sharded optimizer's state, for one
+        return
+    if tensors and all(map(target_of, tensors)):
+        raise _in_doubt(adapter, name, "they fit the base, but lie in a folder of their own")
 
 
 def _weights_files(adapter: Path) -> Iterator[str]:

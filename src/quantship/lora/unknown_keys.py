@@ -6,6 +6,7 @@ from pathlib import Path
 
 from quantship.errors import Problem, refuse_any
 from quantship.lora.adapter import BY_HAND, CONFIG, LoraSettings
+from quantship.lora.trainers import TRAINERS
 from quantship.system.text import listed, shortened
 
 # These describe a run. They decide when they end a name, as in `lora_lr`.
@@ -13,11 +14,13 @@ _BOOKKEEPING = """version name id uuid hash sha commit branch url path dir file 
 at by author owner user team project experiment run job tag tags note notes comment description
 license metadata meta info source framework library trainer stage step steps epoch epochs iteration
 seed lr rate dropout decay warmup optimizer scheduler loss accuracy metric metrics dataset datasets
-data samples batch checkpointing logging device gpus""".split()
+data samples batch checkpointing logging device gpus seq sequence created trained saved cache wandb
+tensorboard""".split()
 _ARITHMETIC = """use enable enabled apply scale scaling scaled alpha rank ranks layout transpose
 transposed order interleaved merge merged fused init initialization bias weight weights factor
 multiplier gain gate norm activation quant quantization bits rope config layer layers replication
 shared tied variant mode type method tokens experts""".split()
+_TRAINERS = [trainer.name.lower() for trainer in TRAINERS]
 
 
 def check_unknown_keys(folder: Path, settings: LoraSettings, ignore: Collection[str]) -> list[str]:
@@ -47,4 +50,4 @@ def may_change_arithmetic(key: str, value: object) -> bool:
     if is_adapters or not set(words).isdisjoint(_ARITHMETIC):
         return True
     is_text = all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
-    return not is_text and set(words).isdisjoint(_BOOKKEEPING)
+    return not is_text and set(words).isdisjoint((*_BOOKKEEPING, *_TRAINERS))

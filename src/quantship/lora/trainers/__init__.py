@@ -10,6 +10,7 @@ from quantship.lora.trainers import (
     llama_factory,
     mlx,
     peft,
+    script,
     swift,
     tinker,
     trl,
@@ -21,7 +22,7 @@ from quantship.lora.trainers.entry import Run, Trainer, TrainerRecord
 # Where two have something to say, the first is believed. The last are those that others build on.
 TRAINERS: tuple[Trainer, ...] = tuple(
     module.TRAINER
-    for module in (swift, llama_factory, axolotl, unsloth, verl, tinker, mlx, trl, peft)
+    for module in (swift, llama_factory, axolotl, unsloth, verl, tinker, mlx, trl, peft, script)
 )
 _GATHERED = ("bases", "notes")
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -94,10 +95,7 @@ def _recorded(run: Run) -> Iterator[tuple[Path, Settings]]:
         if blocks := _IN_CARD.findall(read_bytes(file).decode(errors="replace")):
             arguments = None
             with suppress(yaml.YAMLError, RecursionError, ValueError):
-                # Through JSON, so that no value is a date or the like.
-                arguments = json.loads(
-                    json.dumps(yaml.safe_load(blocks[-1]), default=str, skipkeys=True)
-                )
+                arguments = _as_json(yaml.safe_load(blocks[-1]))
             yield file, arguments if isinstance(arguments, dict) else {}
     if log := run.find("debug.log"):
         with log.open("rb") as stream:
@@ -107,6 +105,16 @@ def _recorded(run: Run) -> Iterator[tuple[Path, Settings]]:
             with suppress(ValueError, RecursionError):
                 arguments = json.JSONDecoder().raw_decode(text, found.end())[0]
             yield log, arguments
+    for file, copied in run.arguments():
+        if "base_model" in copied and ("datasets" in copied or "adapter" in copied):
+            yield file, _as_json(copied)
+
+
+def _as_json(arguments: object) -> Any:
+    """The same values, with none that is a date or the like."""
+    with suppress(RecursionError, ValueError):
+        return json.loads(json.dumps(arguments, default=str, skipkeys=True))
+    return {}
 
 
 def _unrepeatable(

@@ -1,7 +1,8 @@
 """What there is to know of a trainer, and what its files say of one run."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,15 @@ from typing import Any
 import yaml
 
 from quantship.checkpoint.headers import StoredTensor
-from quantship.errors import Problem, refusal
-from quantship.system.files import read_bytes
+from quantship.errors import Problem, RefusedError, refusal
+from quantship.system.files import read_bytes, read_json
 
 Settings = Mapping[str, Any]
 Tensors = Mapping[str, StoredTensor]
+
+_ARGUMENTS = re.compile(r"[^.].*\.ya?ml|.*(arg|config|cfg|param|recipe|setting).*\.json", re.I)
+_MODELS_OWN = re.compile(r"((adapter|tokenizer|generation|\w*processor)_)?config\.json")
+_MOST_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,14 @@ class Run:
         return next(
             (f / name for f in self.folders for name in names if (f / name).is_file()), None
         )
+
+    def arguments(self) -> Iterator[tuple[Path, Settings]]:
+        """Yield each small file that may hold the run's arguments, the nearest first."""
+        for file in (file for folder in self.folders for file in sorted(folder.iterdir())):
+            if _ARGUMENTS.fullmatch(file.name) and not _MODELS_OWN.fullmatch(file.name):
+                with suppress(RefusedError, OSError):  # then it is something else
+                    if file.stat().st_size <= _MOST_BYTES:
+                        yield file, (read_json if file.suffix == ".json" else read_yaml)(file)
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from quantship.system.files import read_bytes, read_json
 _ARGUMENTS = "training_args.yaml"
 _UNRECORDED = (
     "LLaMA-Factory's command line does not record `quantization_bit`, `rope_scaling` or "
-    f"`create_new_adapter`. If training used any, copy its YAML into the output as {_ARGUMENTS}"
+    "`create_new_adapter`. If training used any, copy its YAML into the output folder"
 )
 _CARD_DATA = re.compile(r"^This model is a fine-tuned version of .* on the (.+) datasets?\.$", re.M)
 _ZERO_3 = re.compile(r"z(ero)?[-_]?3", re.IGNORECASE)
@@ -58,7 +58,8 @@ _UNDERSTOOD = "conversations output from value human gpt observation function_ca
 
 
 def _read(run: Run) -> TrainerRecord | None:
-    if not (file := run.find(_ARGUMENTS)):
+    copied = (file for file, arguments in run.arguments() if "finetuning_type" in arguments)
+    if not (file := run.find(_ARGUMENTS) or next(copied, None)):
         return _read_card(run)
     arguments = read_yaml(file)
     training = list(_data_sets(run, arguments, "dataset"))

@@ -76,5 +76,5 @@ TRAINER = Trainer(
         *("rng_state*", "random_states*", "sampler*.bin", "dl_state_dict*", "custom_checkpoint_*"),
         *("*_optim_states.pt", "*.gguf", "*.onnx"),
     ),
-    harmless_keys=("quantization_config",),
+    harmless_keys=("quantization_config", "model_type"),
 )

@@ -100,6 +100,14 @@ def test_the_command_shows_it_without_colour_and_gives_it_as_json(project):
     ) in done.stderr
 
 
+def test_what_merge_takes_is_printed_and_in_the_json(project):
+    (project.folder / "adapter" / "args.json").write_text('{"new_special_tokens": ["<kite>"]}')
+    write(project, {"text": "A <kite> flies."}, MERGE, EVALUATE)
+    preview, line = planned(project), "applied: added_tokens (<kite>) in args.json"
+    assert line in printed(preview)
+    assert line in " ".join(preview.to_json()["steps"]["merge"]["details"])
+
+
 def test_it_has_the_tools_and_the_targets_template_variables(project):
     template = "{{ mood }} " + templates.LISTS_TOOLS
     (project.folder / "base" / "chat_template.jinja").write_text(template)

@@ -66,6 +66,17 @@ def test_ms_swifts_record_gives_the_data_and_the_system_prompt(project, run):
     assert "this file exists" in init(run, status=2)
 
 
+def test_the_trainers_columns_go_with_its_rows(project, run):
+    models.write_rows(project.folder / "faq.jsonl", [{"asked": "Is it red?", "told": "Yes."}])
+    as_ms_swift(
+        run, dataset=["faq.jsonl"], val_dataset=[], columns={"asked": "query", "told": "response"}
+    )
+    init(run, "-o", "spec.yaml")
+    options = {step.id: step.options for step in load_spec(project.spec).steps}
+    columns = {"prompt": ("asked",), "completion": ("told",)}
+    assert options["quantize"].calibration.columns == options["evaluate"].columns == columns
+
+
 def test_llama_factorys_names_stand_for_files(project, run):
     (run / "training_args.yaml").write_text("dataset: ours,theirs\ndataset_dir: .\n")
     (project.folder / "dataset_info.json").write_text(

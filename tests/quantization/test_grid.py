@@ -156,6 +156,7 @@ def test_no_servers_own_rounding_moves_a_scale(method):
     def solved(name):
         weight, seen = make_layer(name)
         weight[0, 0, :32] *= 1e-6
+        weight[0, 1] *= 1e-6  # all of it: GPTQ moves a row's errors into its small groups
         return Solver(method, "best", grid_of(name)).solve(weight, seen, "a")[0]
 
     def is_power_of_two(values):
